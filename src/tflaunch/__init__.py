@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 from tflaunch.errors import GpuUnavailable, SpecError, TflaunchError, TryLater
+from tflaunch.protocol.version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
     from tflaunch.plan.model import Plan
 
-__version__ = "0.1.0"
+
 __all__ = ["GpuUnavailable", "SpecError", "TflaunchError", "TryLater", "configure", "is_chief", "strategy"]
 
 

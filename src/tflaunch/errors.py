@@ -1,47 +1,13 @@
-"""tflaunch's own failures, each with its exit status."""
+"""The exceptions that `tflaunch.configure()` raises, for programs to import."""
 
-from __future__ import annotations
+from tflaunch.protocol.errors import (
+    CommandNotFound,
+    GpuUnavailable,
+    NotExecutable,
+    SpecError,
+    TflaunchError,
+    TryLater,
+    UsageError,
+)
 
-
-class TflaunchError(Exception):
-    """What went wrong and, where it is known, what to do about it."""
-
-    status = 1
-
-    def __init__(self, cause: str, fix: str = "") -> None:
-        super().__init__(cause, fix)
-        self.cause = cause
-        self.fix = fix
-
-    def __str__(self) -> str:
-        return f"{self.cause}\n  fix: {self.fix}" if self.fix else self.cause
-
-
-class UsageError(TflaunchError):
-    status = 2
-
-
-class GpuUnavailable(TflaunchError):
-    """The GPUs asked for are absent or unusable."""
-
-    status = 69
-
-
-class TryLater(TflaunchError):
-    """The GPUs are busy, or a peer is missing."""
-
-    status = 75
-
-
-class SpecError(TflaunchError):
-    """The spec is wrong, or cannot work with this script or these stored files."""
-
-    status = 78
-
-
-class NotExecutable(TflaunchError):
-    status = 126
-
-
-class CommandNotFound(TflaunchError):
-    status = 127
+__all__ = ["CommandNotFound", "GpuUnavailable", "NotExecutable", "SpecError", "TflaunchError", "TryLater", "UsageError"]

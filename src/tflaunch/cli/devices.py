@@ -7,12 +7,12 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from tflaunch.errors import GpuUnavailable
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.leases import lease_folder, live_leases
 from tflaunch.host.model import Gpu, Host
 from tflaunch.host.read import read_host
 from tflaunch.plan.visibility import Reach, find_reach
+from tflaunch.protocol.errors import GpuUnavailable
 
 CLOSE_LINKS = {"nvlink": "NVLink to", "switch": "one PCIe switch with"}
 

@@ -11,7 +11,7 @@ import msgspec
 from tflaunch.cli.options import spec_options
 from tflaunch.doctor.examine import ANSWER_S, DEEP_S, examine, status_of
 from tflaunch.doctor.finding import Finding
-from tflaunch.messages import counted
+from tflaunch.protocol.messages import counted
 from tflaunch.spec.load import SpecOptions
 
 COLORS = {"ok": "green", "note": "cyan", "unchecked": None, "warning": "yellow", "error": "red"}

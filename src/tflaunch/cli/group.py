@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import click
 
-from tflaunch import __version__
 from tflaunch.cli import COMMANDS
+from tflaunch.protocol.version import __version__
 
 
 class _LazyGroup(click.Group):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from tflaunch.errors import TflaunchError
+from tflaunch.protocol.errors import TflaunchError
 from tflaunch.render.project import Project
 
 

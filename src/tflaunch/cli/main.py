@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tflaunch.cli.lean import import_leanly
-from tflaunch.errors import TflaunchError
-from tflaunch.messages import report_error
+from tflaunch.protocol.errors import TflaunchError
+from tflaunch.protocol.messages import report_error
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:

@@ -8,12 +8,12 @@ import msgspec
 
 from tflaunch.cli.options import spec_options
 from tflaunch.host.read import load_host
-from tflaunch.inside import cuda
 from tflaunch.launch.acquire import host_for, with_rivals
-from tflaunch.messages import say
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import explanation
 from tflaunch.plan.make import make_plan
+from tflaunch.protocol import cuda
+from tflaunch.protocol.messages import say
 from tflaunch.spec.load import SpecOptions, load_spec
 
 

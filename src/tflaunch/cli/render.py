@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from tflaunch.cli.options import spec_options
-from tflaunch.errors import TflaunchError, UsageError
-from tflaunch.files import atomic_write
-from tflaunch.messages import say
+from tflaunch.protocol.errors import TflaunchError, UsageError
+from tflaunch.protocol.files import atomic_write
+from tflaunch.protocol.messages import say
 from tflaunch.render.manifest import RENDERERS, render
 from tflaunch.spec.load import SpecOptions, load_spec
 

@@ -6,9 +6,9 @@ import click
 from msgspec.structs import replace
 
 from tflaunch.cli.options import spec_options
-from tflaunch.errors import UsageError
 from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
+from tflaunch.protocol.errors import UsageError
 from tflaunch.spec.load import SpecOptions, load_spec
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, dotted, error, note, ok, unchecked, warning
 from tflaunch.host.model import Gpu
-from tflaunch.messages import counted
+from tflaunch.protocol.messages import counted
 
 # TensorFlow 2.22 has machine code for these, each of which also serves later minor versions, and PTX for the last.
 BUILT_FOR = ((6, 0), (7, 0), (8, 0), (8, 9), (9, 0))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, dotted, error, ok, unchecked, warning
-from tflaunch.inside.cuda import INSTALL_FIX
+from tflaunch.protocol.cuda import INSTALL_FIX
 
 OLDEST_PTXAS = (11, 8)
 REFUSED_PTXAS = (12, 3, 103)

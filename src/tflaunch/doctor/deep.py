@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, error, ok, unchecked
 from tflaunch.doctor.isolation import ending
-from tflaunch.errors import TflaunchError, TryLater
 from tflaunch.plan.model import Plan
+from tflaunch.protocol.errors import TflaunchError, TryLater
 from tflaunch.spec.load import SPEC_VARIABLES
 from tflaunch.spec.model import Gpus, Spec
 from tflaunch.spec.section import as_document

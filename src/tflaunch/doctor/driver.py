@@ -16,8 +16,8 @@ from tflaunch.doctor.isolation import NoAnswer, isolated
 from tflaunch.doctor.loader import place_of
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.model import Fault
-from tflaunch.inside import cuda
-from tflaunch.inside.handoff import VISIBLE_VARIABLE
+from tflaunch.protocol import cuda
+from tflaunch.protocol.handoff import VISIBLE_VARIABLE
 
 # GKE and WSL2 mount the driver here, and tell the loader nothing of it.
 MOUNTED_DRIVERS = ("/usr/local/nvidia/lib64", "/usr/lib/wsl/lib")

@@ -17,7 +17,7 @@ from tflaunch.doctor.libraries import check_libraries, check_tensorflow
 from tflaunch.doctor.resources import check_resources
 from tflaunch.doctor.toolkit import check_toolkit
 from tflaunch.doctor.variables import check_variables
-from tflaunch.errors import GpuUnavailable, SpecError
+from tflaunch.protocol.errors import GpuUnavailable, SpecError
 from tflaunch.spec.load import SpecOptions
 
 ANSWER_S = 60.0

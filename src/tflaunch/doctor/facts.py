@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from tflaunch.doctor.isolation import NoAnswer, isolated
 from tflaunch.doctor.loader import LIBRARIES, Library, Loaded, load
-from tflaunch.errors import SpecError
 from tflaunch.host.model import Fault, Gpu, Host
 from tflaunch.host.read import read_host
-from tflaunch.inside import cuda
+from tflaunch.protocol import cuda
+from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.load import LoadedSpec, SpecOptions, load_spec
 from tflaunch.spec.model import Spec
 

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, error, note, ok, unchecked, warning
-from tflaunch.errors import SpecError, TflaunchError, TryLater
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.launch.acquire import with_rivals
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import banner
 from tflaunch.plan.make import make_plan
 from tflaunch.plan.model import Plan
+from tflaunch.protocol.errors import SpecError, TflaunchError, TryLater
 from tflaunch.report.expect import check_expected
 
 BAD_SPEC = "bad_spec"

@@ -9,10 +9,10 @@ from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, dotted, error, note, ok, unchecked, warning
 from tflaunch.doctor.isolation import NoAnswer, isolated
 from tflaunch.doctor.loader import Library, Loaded, search_path
-from tflaunch.inside import cuda
-from tflaunch.inside.private import SUPPORTED
+from tflaunch.protocol import cuda
+from tflaunch.protocol.releases import TENSORFLOW
 
-KNOWN_RELEASE = SUPPORTED["tensorflow"]
+KNOWN_RELEASE = dotted(TENSORFLOW.newest)
 
 
 def check_tensorflow(facts: Facts) -> Iterator[Finding]:

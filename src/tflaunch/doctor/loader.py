@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from tflaunch.doctor.isolation import NoAnswer, isolated
-from tflaunch.inside.cuda import REQUIRED_LIBRARIES
+from tflaunch.protocol.cuda import REQUIRED_LIBRARIES
 
 RTLD_DI_LINKMAP = 2
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, note, ok, unchecked, warning
 from tflaunch.host.leases import lease_folder
-from tflaunch.messages import counted
 from tflaunch.plan.make import DOCKER_DEFAULT_SHM_MIB
+from tflaunch.protocol.messages import counted
 
 
 def check_resources(facts: Facts) -> Iterator[Finding]:

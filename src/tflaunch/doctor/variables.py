@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, error, note, ok, unchecked, warning
-from tflaunch.errors import GpuUnavailable
 from tflaunch.host.model import Gpu
-from tflaunch.inside.handoff import PLAN_VARIABLE, VISIBLE_VARIABLE
 from tflaunch.plan.visibility import apply_grant, cuda_visible
+from tflaunch.protocol.errors import GpuUnavailable
+from tflaunch.protocol.handoff import PLAN_VARIABLE, VISIBLE_VARIABLE
 
 
 def check_variables(facts: Facts) -> Iterator[Finding]:

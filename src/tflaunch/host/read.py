@@ -9,11 +9,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tflaunch.errors import UsageError
 from tflaunch.host import faults, nvml
 from tflaunch.host.cgroup import cpu_quota
 from tflaunch.host.model import Host
-from tflaunch.inside import cuda
+from tflaunch.protocol import cuda
+from tflaunch.protocol.errors import UsageError
 
 CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 CONTAINER_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST", "TFLAUNCH_GRANTED")

@@ -9,11 +9,11 @@ import signal
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from tflaunch.errors import SpecError, TryLater
 from tflaunch.inside import private, seeds, state, strategies
+from tflaunch.protocol.errors import SpecError, TryLater
 
 if TYPE_CHECKING:
-    from tflaunch.inside.peers import Peers
+    from tflaunch.protocol.peers import Peers
 
 # Set by the first process of a worker to import TensorFlow. Its children must not take its place in the cluster.
 MEMBER_VARIABLE = "TFLAUNCH_CLUSTER_MEMBER"
@@ -87,7 +87,7 @@ def _join_first(start_runtime: Callable[[Any], None], context: Any) -> None:
 
 def _meet_first(join: Callable[..., None], extended: Any, resolver: Any) -> None:
     global peers, joined_by_script, _joining
-    from tflaunch.inside.peers import Peers
+    from tflaunch.protocol.peers import Peers
 
     plan = state.plan
     _joining = True

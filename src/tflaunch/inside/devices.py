@@ -7,9 +7,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from tflaunch.errors import GpuUnavailable
-from tflaunch.inside import cuda, limits, noise, private, state, visibility
-from tflaunch.inside.handoff import GROWTH_VARIABLE
+from tflaunch.inside import limits, noise, private, state, visibility
+from tflaunch.protocol import cuda
+from tflaunch.protocol.errors import GpuUnavailable
+from tflaunch.protocol.handoff import GROWTH_VARIABLE
 
 # Set when tflaunch, not the script, started the runtime: the script's set-up then comes too late through no fault.
 started_early = False

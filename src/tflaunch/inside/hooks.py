@@ -6,8 +6,9 @@ import importlib.util
 import os
 from collections.abc import Mapping
 
-from tflaunch.errors import SpecError
-from tflaunch.inside import cluster, cuda, devices, private, saving, seeds, settings, state, strategies, trace
+from tflaunch.inside import cluster, devices, private, saving, seeds, settings, state, strategies, trace
+from tflaunch.protocol import cuda
+from tflaunch.protocol.errors import SpecError
 
 _installed = False
 

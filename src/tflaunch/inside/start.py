@@ -7,10 +7,11 @@ import os
 from collections.abc import Iterator
 from types import ModuleType
 
-from tflaunch.errors import SpecError
-from tflaunch.inside import cuda, state, visibility
-from tflaunch.inside.handoff import Handoff, read_handoff
+from tflaunch.inside import state, visibility
 from tflaunch.inside.imports import around_import
+from tflaunch.protocol import cuda
+from tflaunch.protocol.errors import SpecError
+from tflaunch.protocol.handoff import Handoff, read_handoff
 
 
 def arm() -> None:

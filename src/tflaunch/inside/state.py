@@ -10,9 +10,9 @@ import sys
 from types import FrameType
 from typing import NoReturn
 
-from tflaunch.errors import GpuUnavailable, TflaunchError
-from tflaunch.inside.handoff import Handoff
-from tflaunch.messages import report_error, say
+from tflaunch.protocol.errors import GpuUnavailable, TflaunchError
+from tflaunch.protocol.handoff import Handoff
+from tflaunch.protocol.messages import report_error, say
 
 # A pool replaces a child that exits and never ends, so a child that must end the job tells its parent.
 GIVE_UP_SIGNAL = signal.SIGRTMAX - 3

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tflaunch.errors import SpecError
 from tflaunch.inside import devices, private, state
+from tflaunch.protocol.errors import SpecError
 
 HOW_TO_DISTRIBUTE = "make the variables under tflaunch.strategy().scope(), and run each step with its run()"
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tflaunch.inside import state
-from tflaunch.inside.handoff import GROWTH_VARIABLE, PLAN_VARIABLE, VISIBLE_VARIABLE, cards_within
 from tflaunch.inside.imports import after_import
+from tflaunch.protocol.handoff import GROWTH_VARIABLE, PLAN_VARIABLE, VISIBLE_VARIABLE, cards_within
 
 real_putenv = os.putenv
 real_unsetenv = os.unsetenv

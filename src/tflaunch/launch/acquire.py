@@ -11,16 +11,16 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from tflaunch.errors import GpuUnavailable, TryLater
 from tflaunch.host import leases
 from tflaunch.host.leases import HeldLease
 from tflaunch.host.model import Fault, Host, Lease
 from tflaunch.host.read import read_host
-from tflaunch.messages import say
 from tflaunch.plan.cluster import Cluster
 from tflaunch.plan.make import make_plan
 from tflaunch.plan.model import Plan
 from tflaunch.plan.sharing import Busy, Sharing
+from tflaunch.protocol.errors import GpuUnavailable, TryLater
+from tflaunch.protocol.messages import say
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus
 

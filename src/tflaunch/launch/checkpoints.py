@@ -10,8 +10,8 @@ import shutil
 import time
 from pathlib import Path
 
-from tflaunch.errors import SpecError, TryLater
-from tflaunch.inside.handoff import STOP_MARK
+from tflaunch.protocol.errors import SpecError, TryLater
+from tflaunch.protocol.handoff import STOP_MARK
 
 LOCK_PATIENCE_S = 3.0
 

@@ -10,17 +10,18 @@ from typing import Any
 
 import yaml
 
-from tflaunch.errors import SpecError, UsageError
 from tflaunch.host.leases import HeldLease
-from tflaunch.inside import cuda, private, start
-from tflaunch.inside.handoff import read_handoff
-from tflaunch.inside.peers import Peers
+from tflaunch.inside import private, start
 from tflaunch.launch.acquire import acquire
 from tflaunch.launch.environment import handoff_for, new_seed, worker_variables
 from tflaunch.launch.job import announce
-from tflaunch.messages import say
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.model import Plan
+from tflaunch.protocol import cuda
+from tflaunch.protocol.errors import SpecError, UsageError
+from tflaunch.protocol.handoff import read_handoff
+from tflaunch.protocol.messages import say
+from tflaunch.protocol.peers import Peers
 from tflaunch.spec.document import parse
 from tflaunch.spec.load import LoadedSpec, SpecOptions, load_spec
 from tflaunch.spec.model import Spec

@@ -10,14 +10,14 @@ from typing import Any
 from docker.types import DeviceRequest, Mount
 from msgspec.structs import replace
 
-from tflaunch.errors import SpecError, UsageError
 from tflaunch.host.leases import inherited_tokens, lease_folder
 from tflaunch.launch.acquire import acquire
 from tflaunch.launch.container_process import run_container
 from tflaunch.launch.engine import connect, engine_errors, ensure_image
 from tflaunch.launch.target import Target
-from tflaunch.messages import say
 from tflaunch.plan.model import Plan
+from tflaunch.protocol.errors import SpecError, UsageError
+from tflaunch.protocol.messages import say
 from tflaunch.render.workload import Workload, spec_text
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus, Spec

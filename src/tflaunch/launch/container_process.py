@@ -16,9 +16,9 @@ from typing import Any
 from docker.errors import DockerException
 from docker.utils.socket import frames_iter
 
-from tflaunch.errors import CommandNotFound, TflaunchError
 from tflaunch.launch.engine import connect
-from tflaunch.messages import say
+from tflaunch.protocol.errors import CommandNotFound, TflaunchError
+from tflaunch.protocol.messages import say
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 # What Docker's init prints when the image lacks the program.

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import docker
 from docker.errors import APIError, DockerException, ImageNotFound
 
-from tflaunch.errors import GpuUnavailable, TflaunchError, TryLater, UsageError
-from tflaunch.messages import say
+from tflaunch.protocol.errors import GpuUnavailable, TflaunchError, TryLater, UsageError
+from tflaunch.protocol.messages import say
 
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 TOOLKIT_FIX = "`tflaunch doctor` checks the driver and the NVIDIA Container Toolkit, and gives the steps"

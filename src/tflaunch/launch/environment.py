@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tflaunch.host.leases import HeldLease, inherited_tokens
-from tflaunch.inside.handoff import PLAN_VARIABLE, VISIBLE_VARIABLE, Handoff
 from tflaunch.plan.cluster import Cluster
 from tflaunch.plan.model import Plan
+from tflaunch.protocol.files import expand_path
+from tflaunch.protocol.handoff import PLAN_VARIABLE, VISIBLE_VARIABLE, Handoff
 from tflaunch.spec.model import Spec
 
 BOOT_FOLDER = str(Path(__file__).parent.parent / "inside" / "boot")
@@ -35,7 +36,7 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
         cpu_devices=runtime.cpu_devices,
         soft_placement=runtime.soft_placement,
         log_placement=runtime.log_placement,
-        cache_dir=absolute(runtime.cache),
+        cache_dir=runtime.cache and expand_path(runtime.cache),
         hardware=" ".join([plan.driver_version or "", *sorted({gpu.name for gpu in gpus})]),
         peer_timeout=spec.workers.timeout,
     )
@@ -43,11 +44,6 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
 
 def new_seed() -> int:
     return int.from_bytes(os.urandom(3), "big")
-
-
-def absolute(folder: str | None) -> str | None:
-    """Fixed at the start, as the script may change its working folder."""
-    return folder and os.path.abspath(os.path.expanduser(folder))
 
 
 def worker_variables(

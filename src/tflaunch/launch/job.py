@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import signal
 
-from tflaunch.errors import CommandNotFound, NotExecutable, TflaunchError
-from tflaunch.inside import cuda
-from tflaunch.inside.handoff import read_handoff
 from tflaunch.launch.acquire import acquire, host_for
-from tflaunch.launch.environment import absolute, handoff_for, worker_variables
+from tflaunch.launch.environment import handoff_for, worker_variables
 from tflaunch.launch.target import Target
-from tflaunch.messages import say
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import banner
 from tflaunch.plan.model import Plan
+from tflaunch.protocol import cuda
+from tflaunch.protocol.errors import CommandNotFound, NotExecutable, TflaunchError
+from tflaunch.protocol.files import expand_path
+from tflaunch.protocol.handoff import read_handoff
+from tflaunch.protocol.messages import say
 from tflaunch.spec.load import LoadedSpec
 
 
@@ -39,12 +40,13 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
         say(limitation)
 
     handoffs = [
-        handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=absolute(trace))
+        handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=trace and expand_path(trace))
         for worker in range(plan.local_workers)
     ]
     outer = read_handoff(environ)
+    checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
     needs_parent = bool(spec.report.dir) or plan.local_workers > 1
-    if outer and (outer.peers or (outer.checkpoint_dir and outer.checkpoint_dir == absolute(spec.checkpoint.dir))):
+    if outer and (outer.peers or (outer.checkpoint_dir and outer.checkpoint_dir == checkpoint_dir)):
         handoffs = [handoff.within(outer) for handoff in handoffs]
     else:
         needs_parent |= bool(spec.checkpoint.dir or (cluster and cluster.peers[1:]))

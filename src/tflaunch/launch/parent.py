@@ -10,16 +10,17 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tflaunch.host.leases import HeldLease
-from tflaunch.inside.handoff import Handoff
-from tflaunch.inside.peers import Peers
 from tflaunch.launch.acquire import host_for
 from tflaunch.launch.checkpoints import CheckpointFolder
-from tflaunch.launch.environment import absolute, new_seed, worker_variables
+from tflaunch.launch.environment import new_seed, worker_variables
 from tflaunch.launch.supervisor import Supervisor, shell_status
 from tflaunch.launch.target import Target
-from tflaunch.messages import say
 from tflaunch.plan.cluster import Cluster, cluster_of
 from tflaunch.plan.model import Plan
+from tflaunch.protocol.files import expand_path
+from tflaunch.protocol.handoff import Handoff
+from tflaunch.protocol.messages import say
+from tflaunch.protocol.peers import Peers
 from tflaunch.spec.load import LoadedSpec
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def run_as_parent(
     rank = plan.cluster.rank if plan.cluster else 0
     with contextlib.ExitStack() as stack:
         checkpoints = None
-        if (folder := absolute(spec.checkpoint.dir)) and not first.fit_ledger:
+        if (folder := spec.checkpoint.dir and expand_path(spec.checkpoint.dir)) and not first.fit_ledger:
             checkpoints = CheckpointFolder(folder, loaded.where("checkpoint.dir"))
         run = seed = new_seed()
         if checkpoints and rank == 0:
@@ -94,7 +95,7 @@ def _local_clusters(count: int) -> Iterator[list[Cluster | None]]:
 
 
 def _recorder(loaded: LoadedSpec, plan: Plan, target: Target, environ: Mapping[str, str], rank: int) -> Recorder | None:
-    folder = absolute(loaded.spec.report.dir)
+    folder = loaded.spec.report.dir and expand_path(loaded.spec.report.dir)
     if not folder:
         return None
     from tflaunch.report.recorder import Recorder

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 from typing import IO
 
-from tflaunch.errors import GpuUnavailable, SpecError, TryLater
-from tflaunch.inside.peers import PeerLost, Peers
 from tflaunch.launch.job import start_failure
-from tflaunch.messages import report_error
+from tflaunch.protocol.errors import GpuUnavailable, SpecError, TryLater
+from tflaunch.protocol.messages import report_error
+from tflaunch.protocol.peers import PeerLost, Peers
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 WATCHED_SIGNALS = STOP_SIGNALS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from tflaunch.errors import CommandNotFound, NotExecutable
+from tflaunch.protocol.errors import CommandNotFound, NotExecutable
 
 
 class Target(Struct, frozen=True):

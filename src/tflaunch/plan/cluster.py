@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Struct
 
-from tflaunch.errors import SpecError
+from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.load import LoadedSpec
 
 DEFAULT_PORT = 2222

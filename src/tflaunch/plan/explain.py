@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import shlex
 
-from tflaunch.messages import counted
 from tflaunch.plan.model import Plan, PlannedGpu
+from tflaunch.protocol.messages import counted
 from tflaunch.spec.load import LoadedSpec
 
 

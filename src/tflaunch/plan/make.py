@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from tflaunch.errors import GpuUnavailable, SpecError, TflaunchError
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.model import Gpu, Host
-from tflaunch.inside.handoff import Handoff, read_handoff
 from tflaunch.plan import memory, settings
 from tflaunch.plan.cluster import Cluster
 from tflaunch.plan.model import MemoryRule, PassedOver, Plan, PlannedGpu
 from tflaunch.plan.selection import Selection, check_distinct
 from tflaunch.plan.sharing import Busy
 from tflaunch.plan.visibility import Reach, find_reach, listing
+from tflaunch.protocol.errors import GpuUnavailable, SpecError, TflaunchError
+from tflaunch.protocol.handoff import Handoff, read_handoff
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Spec
 from tflaunch.spec.section import as_document

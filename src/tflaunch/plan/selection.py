@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tflaunch.errors import GpuUnavailable, SpecError
 from tflaunch.host.model import Gpu, Host
-from tflaunch.messages import counted
 from tflaunch.plan import filters, memory
 from tflaunch.plan.sharing import Busy, Sharing
 from tflaunch.plan.topology import best_cards
 from tflaunch.plan.visibility import Reach, listing, with_uuid
+from tflaunch.protocol.errors import GpuUnavailable, SpecError
+from tflaunch.protocol.messages import counted
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tflaunch.host.model import Gpu, Host
-from tflaunch.inside.handoff import GROWTH_VARIABLE, VISIBLE_VARIABLE
 from tflaunch.plan.cluster import Cluster
+from tflaunch.protocol.handoff import GROWTH_VARIABLE, VISIBLE_VARIABLE
 from tflaunch.spec.model import Spec
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tflaunch.errors import TryLater
 from tflaunch.host.model import Gpu, Lease
+from tflaunch.protocol.errors import TryLater
 from tflaunch.spec.model import Gpus
 
 # A card in exclusive-process mode with more in use than the driver's own reserve has its one process.

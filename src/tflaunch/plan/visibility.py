@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tflaunch.errors import GpuUnavailable
 from tflaunch.host.model import Gpu, Host
-from tflaunch.inside.handoff import VISIBLE_VARIABLE, cards_within, read_handoff
+from tflaunch.protocol.errors import GpuUnavailable
+from tflaunch.protocol.handoff import VISIBLE_VARIABLE, cards_within, read_handoff
 
 
 class Reach(Struct):

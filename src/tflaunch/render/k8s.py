@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tflaunch.errors import CommandNotFound, NotExecutable, SpecError, TryLater
+from tflaunch.protocol.errors import CommandNotFound, NotExecutable, SpecError, TryLater
 from tflaunch.render.documents import Document, filled, patched, to_yaml
 from tflaunch.render.dra import device_request
 from tflaunch.render.placement import GPU, gpu_limit, node_affinity

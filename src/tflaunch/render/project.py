@@ -11,9 +11,9 @@ from string import Template
 
 from msgspec.structs import replace
 
-from tflaunch.errors import SpecError
-from tflaunch.files import atomic_write
-from tflaunch.messages import say
+from tflaunch.protocol.errors import SpecError
+from tflaunch.protocol.files import atomic_write
+from tflaunch.protocol.messages import say
 from tflaunch.render.build_context import ignore_file
 from tflaunch.render.manifest import HEADER, render
 from tflaunch.render.wheel import PACKAGE, WHEEL_NAME, own_wheel

@@ -9,7 +9,7 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from tflaunch import __version__
+from tflaunch.protocol.version import __version__
 
 PACKAGE = Path(__file__).parent.parent
 WHEEL_NAME = f"tflaunch-{__version__}-py3-none-any.whl"

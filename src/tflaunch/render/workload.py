@@ -10,9 +10,10 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from tflaunch.errors import SpecError
 from tflaunch.host.leases import DEFAULT_DIR
 from tflaunch.plan.selection import check_distinct
+from tflaunch.protocol.errors import SpecError
+from tflaunch.protocol.files import expand_path
 from tflaunch.render.documents import Document, to_yaml
 from tflaunch.spec.deploy import Deploy
 from tflaunch.spec.deploy_kinds import Volume
@@ -102,7 +103,7 @@ class Workload:
         """A relative path in a spec starts at the spec's own folder."""
         source = self.loaded.source
         base = Path(source).parent if source and os.path.isfile(source) else Path()
-        return Path(os.path.abspath(base / os.path.expanduser(path)))
+        return Path(expand_path(path, base))
 
     def host_volumes(self) -> list[Volume]:
         """The volumes that Docker mounts. It has a place of its own for outputs and the cache."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tflaunch.errors import GpuUnavailable, SpecError
 from tflaunch.host.model import Host
 from tflaunch.plan.model import Plan
+from tflaunch.protocol.errors import GpuUnavailable, SpecError
+from tflaunch.protocol.files import expand_path
 from tflaunch.report.versions import software_versions
 from tflaunch.spec.load import LoadedSpec
 
@@ -60,7 +60,7 @@ def _read(path: str, loaded: LoadedSpec) -> _Expected:
     where = f"{loaded.where('report.expect')}: {path}" if path == loaded.spec.report.expect else path
     fix = "name the run.json that `tflaunch run --report DIR` wrote"
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open(expand_path(path), "rb") as file:
             data = file.read(MAX_RECORD_BYTES + 1)
         if len(data) > MAX_RECORD_BYTES:
             raise ValueError(f"it is over {MAX_RECORD_BYTES >> 20} MiB")

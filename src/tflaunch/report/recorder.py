@@ -18,10 +18,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tflaunch.files import atomic_write
 from tflaunch.host.model import Host
-from tflaunch.messages import say
 from tflaunch.plan.model import Plan
+from tflaunch.protocol.files import atomic_write
+from tflaunch.protocol.messages import say
 from tflaunch.report import sampler
 from tflaunch.report.history import History
 from tflaunch.report.model import RunRecord
@@ -49,7 +49,7 @@ class Recorder:
     def __init__(
         self, directory: str, loaded: LoadedSpec, plan: Plan, host: Host, command: list[str], environ: Mapping[str, str]
     ) -> None:
-        self._directory = Path(os.path.abspath(os.path.expanduser(directory)))
+        self._directory = Path(directory)
         self._environ = {**environ, **plan.env}
         self._loaded, self._plan, self._host, self._command = loaded, plan, host, command
         used = {gpu.uuid: (gpu.memory_total_mib or 0) - (gpu.memory_free_mib or 0) for gpu in host.devices}

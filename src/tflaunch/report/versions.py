@@ -5,8 +5,8 @@ from __future__ import annotations
 import platform
 import re
 
-from tflaunch import __version__
-from tflaunch.inside import cuda
+from tflaunch.protocol import cuda
+from tflaunch.protocol.version import __version__
 
 DECISIVE = re.compile(r"tensorflow(-cpu)?|(tf-)?keras|numpy|nvidia-(?!ml-py).*")
 

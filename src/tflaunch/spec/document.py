@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from tflaunch.errors import SpecError
+from tflaunch.protocol.errors import SpecError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from tflaunch.errors import SpecError
+from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.document import Node, parse
 from tflaunch.spec.kinds import suggest
 from tflaunch.spec.model import Spec

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from tflaunch.errors import SpecError
+from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.document import MAX_BYTES, Node, parse
 from tflaunch.spec.kinds import Percent
 from tflaunch.spec.layers import Layers, gpus_override, set_override

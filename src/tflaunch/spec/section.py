@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar, get_args
 
 from msgspec import Struct
 
-from tflaunch.errors import SpecError
+from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.document import Node
 from tflaunch.spec.kinds import Kind, Refused, suggest
 

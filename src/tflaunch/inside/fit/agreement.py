@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tflaunch.errors import SpecError
 from tflaunch.inside import cluster, state
 from tflaunch.inside.fit import batches, parts, snapshot
+from tflaunch.protocol.errors import SpecError
 
 # GPUs sum in no fixed order, so equal updates may differ in their last digits.
 UPDATE_TOLERANCE = 0.01

@@ -7,10 +7,10 @@ import zipfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tflaunch.errors import SpecError
-from tflaunch.files import atomic_write
 from tflaunch.inside import state
 from tflaunch.inside.fit import snapshot
+from tflaunch.protocol.errors import SpecError
+from tflaunch.protocol.files import atomic_write
 
 FORMAT = "tflaunch-checkpoint"
 VERSION = 1

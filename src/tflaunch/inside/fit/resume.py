@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tflaunch.inside import cluster, state
 from tflaunch.inside.fit import batches, checkpoint, identity, parts, training_state
-from tflaunch.inside.handoff import STOP_MARK
+from tflaunch.protocol.handoff import STOP_MARK
 
 # Past this, getting back to work matters more than reading the same batches as an uninterrupted run.
 REPLAY_S = 120.0

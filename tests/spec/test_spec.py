@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.support import ROOT
-from tflaunch.errors import SpecError
+from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.kinds import Percent
 from tflaunch.spec.load import SpecOptions, load_spec
 from tflaunch.spec.model import Gpus, Memory, Spec, Strategy

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from tflaunch.errors import TflaunchError
+from tflaunch.protocol.errors import TflaunchError
 
 TERMINATION_LOG_BYTES = 4096
 

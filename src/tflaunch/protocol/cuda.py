@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from tflaunch.errors import GpuUnavailable
+from tflaunch.protocol.errors import GpuUnavailable
 
 DRIVER_LIBRARY = "libcuda.so.1"
 # TensorFlow lists no GPU unless each of these opens. The value is its folder among the `nvidia` wheels.

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 from tests.simulator import card
 from tests.simulator.programs import LIST
-from tflaunch.errors import GpuUnavailable, SpecError, TryLater
 from tflaunch.host.model import Fault, Gpu, Host, Lease, Link
 from tflaunch.plan.make import make_plan
 from tflaunch.plan.topology import best_cards
 from tflaunch.plan.visibility import cuda_visible
+from tflaunch.protocol.errors import GpuUnavailable, SpecError, TryLater
 from tflaunch.spec.load import SpecOptions, load_spec
 from tflaunch.spec.model import Spec
 from tflaunch.spec.section import as_document, keys_of

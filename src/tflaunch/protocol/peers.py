@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tflaunch.errors import TryLater
+from tflaunch.protocol.errors import TryLater
 
 HEADER = struct.Struct("!8sQ")
 MAGIC = b"tflaunch"

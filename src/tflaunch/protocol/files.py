@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Paths from the spec, and writing a file atomically."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+
+def expand_path(path: str, base: str | Path = "") -> str:
+    """The absolute path for one that a user wrote, with `~` expanded. A relative one starts at `base`."""
+    return os.path.abspath(os.path.join(base, os.path.expanduser(path)))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import pytest
 
 from tests.simulator import card
 from tflaunch.inside import cache, state
-from tflaunch.inside.handoff import Handoff
+from tflaunch.protocol.handoff import Handoff
 
 COMPILE = """
 import tensorflow as tf
