@@ -1,0 +1,91 @@
+"""The older TensorFlows that tflaunch is tested on, each in an environment of its own that has no tflaunch.
+
+They are made on first use, with micromamba, and kept between runs. `python -m tests.versions.environments` makes all
+of them; with `--lock` it renews their pins in requirements/versions.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.namespaces import require
+from tests.support import BIN, ROOT
+
+HOME = Path(os.environ.get("TFLAUNCH_TEST_VERSIONS", "/var/tmp/tflaunch-tests/versions"))
+LOCKS = ROOT / "requirements/versions"
+
+
+class Environment(NamedTuple):
+    python: str
+    tensorflow: str
+    keras: str
+    # Beside TensorFlow and Keras.
+    also: tuple[str, ...] = ()
+    from_conda: bool = False
+
+    @property
+    def packages(self):
+        return [f"tensorflow=={self.tensorflow}", f"keras=={self.keras}", *self.also]
+
+
+ENVIRONMENTS = {
+    "2.10": Environment("3.9", "2.10.1", "2.10.0", ("numpy<1.24",)),
+    "2.13": Environment("3.8", "2.13.1", "2.13.1"),
+    "2.15": Environment("3.10", "2.15.1", "2.15.0"),
+    "2.17": Environment("3.12", "2.17.1", "3.5.0", ("tf-keras==2.17.0",)),
+    "2.19": Environment("3.11", "2.19.1", "3.10.0"),
+    "2.19-conda": Environment("3.12", "2.19.1", "3.13.2", ("tensorflow-base=*=cpu*",), from_conda=True),
+}
+
+
+def python_of(name):
+    """The interpreter of that environment. Its prefix is two folders up, and holds all that it needs."""
+    environment, prefix = ENVIRONMENTS[name], HOME / name
+    pins = "" if environment.from_conda else (LOCKS / f"{name}.lock").read_text()
+    made = prefix / f".made-{hashlib.sha256(f'{environment}{pins}'.encode()).hexdigest()[:12]}"
+    HOME.mkdir(parents=True, exist_ok=True)
+    with (HOME / f"{name}.making").open("w") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        if not made.exists():
+            _make(name, prefix)
+            made.touch()
+    return prefix / "bin/python"
+
+
+def _make(name, prefix):
+    require(shutil.which("micromamba"), "micromamba")
+    environment = ENVIRONMENTS[name]
+    shutil.rmtree(prefix, ignore_errors=True)
+    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge"]
+    subprocess.run(
+        [*create, f"python={environment.python}", *environment.packages * environment.from_conda], check=True
+    )
+    if not environment.from_conda:
+        _uv("install", "--python", prefix / "bin/python", "--require-hashes", "--no-deps", "-r", LOCKS / f"{name}.lock")
+
+
+def _lock(name):
+    environment = ENVIRONMENTS[name]
+    options = ("--generate-hashes", "--no-header", "--no-annotate", "--upgrade", "--python-platform", "linux")
+    output = ("--python-version", environment.python, "--output-file", LOCKS / f"{name}.lock")
+    _uv("compile", "-", *options, *output, input="\n".join(environment.packages))
+
+
+def _uv(*arguments, **options):
+    # uv has certificates of its own, and would not trust a proxy that this machine trusts.
+    environ = {"SSL_CERT_FILE": ssl.get_default_verify_paths().cafile or ""} | os.environ
+    subprocess.run([BIN / "uv", "--quiet", "pip", *arguments], env=environ, text=True, check=True, **options)
+
+
+if __name__ == "__main__":
+    for each, described in ENVIRONMENTS.items():
+        if "--lock" not in sys.argv:
+            python_of(each)
+        elif not described.from_conda:
+            _lock(each)
