@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from tflaunch.host.model import Lease
+from tflaunch.protocol.files import lock
 
 DEFAULT_DIR = "/run/lock/tflaunch"
 SUFFIX = ".lease"
@@ -52,12 +53,8 @@ def locked(folder: Path) -> Iterator[None]:
     # Ctrl-Z has to wait until the lock is given back.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
     try:
-        deadline, pause = time.monotonic() + LOCK_PATIENCE_S, 0.002
-        while not _try_lock(descriptor, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise FolderLocked(errno.EBUSY, "another job, perhaps a stopped one, keeps it locked")
-            time.sleep(pause)
-            pause = min(2 * pause, 0.1)
+        if not lock(descriptor, patience_s=LOCK_PATIENCE_S):
+            raise FolderLocked(errno.EBUSY, "another job, perhaps a stopped one, keeps it locked")
         yield
     finally:
         os.close(descriptor)
@@ -86,7 +83,7 @@ def live_leases(folder: Path, *, sweep: bool = False) -> tuple[Lease, ...]:
         with contextlib.suppress(OSError, ValueError):
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
-                if not _try_lock(descriptor, fcntl.LOCK_SH):
+                if not lock(descriptor, shared=True):
                     lease = msgspec.json.decode(os.read(descriptor, MAX_LEASE_BYTES), type=Lease)
                     if not lease.waiting or time.time() - os.fstat(descriptor).st_mtime < WAITER_SILENCE_S:
                         leases.append(lease)
@@ -119,11 +116,3 @@ class HeldLease:
         with contextlib.suppress(OSError):
             self._path.unlink()
         os.close(self.descriptor)
-
-
-def _try_lock(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

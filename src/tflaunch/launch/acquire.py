@@ -8,6 +8,7 @@ import getpass
 import os
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,13 +21,21 @@ from tflaunch.plan.make import make_plan
 from tflaunch.plan.model import Plan
 from tflaunch.plan.sharing import Busy, Sharing
 from tflaunch.protocol.errors import GpuUnavailable, TryLater
-from tflaunch.protocol.messages import say
+from tflaunch.protocol.messages import debug, say
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus
 
 Check = Callable[[], GpuUnavailable | None]
 FIRST_REMINDER_S = 60.0
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 5.0
+
+
+class Grant(NamedTuple):
+    """The plan, the lease on its cards, and the host as it was when they were chosen."""
+
+    plan: Plan
+    lease: HeldLease | None
+    host: Host
 
 
 def host_for(loaded: LoadedSpec, environ: Mapping[str, str], check: Check | None = None) -> Host:
@@ -59,25 +68,31 @@ def acquire(
     description: str,
     cluster: Cluster | None = None,
     check: Check | None = None,
-) -> tuple[Plan, HeldLease | None]:
-    """The plan, and the lease on its cards. `description` is what other users see of this job."""
+) -> Grant:
+    """`description` is what other users see of this job."""
     claim = _Claim(loaded, environ, description, cluster)
     try:
-        plan = _wait_in_line(claim, check and functools.cache(check))
+        plan, host = _wait_in_line(claim, check and functools.cache(check))
     except BaseException:
         claim.release()
         raise
     if not plan.gpus:
         claim.release()
-    return plan, claim.held
+    for gpu in plan.gpus:
+        debug(f"taking GPU {gpu.label} ({gpu.uuid}) for worker {gpu.worker}, booking {gpu.booked_mib} MiB")
+    for other in plan.passed_over:
+        debug(f"passing over GPU {other.label}: {other.reason}")
+    debug(f"lease {claim.held.token} in {claim.folder}" if claim.held else "no lease is held")
+    return Grant(plan, claim.held, host)
 
 
-def _wait_in_line(claim: _Claim, check: Check | None) -> Plan:
+def _wait_in_line(claim: _Claim, check: Check | None) -> tuple[Plan, Host]:
     wait, started, next_reminder = claim.wanted.wait, time.monotonic(), 0.0
     waited = 0.0
     while True:
         try:
-            return claim.attempt(host_for(claim.loaded, claim.environ, check), can_wait=waited < wait)
+            host = host_for(claim.loaded, claim.environ, check)
+            return claim.attempt(host, can_wait=waited < wait), host
         except TryLater as busy:
             if not wait:
                 raise

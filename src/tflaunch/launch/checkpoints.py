@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import os
 import shutil
-import time
 from pathlib import Path
 
 from tflaunch.protocol.errors import SpecError, TryLater
+from tflaunch.protocol.files import lock
 from tflaunch.protocol.handoff import STOP_MARK
 
+# A job that was just killed takes a moment to let go.
 LOCK_PATIENCE_S = 3.0
 
 
@@ -33,7 +32,7 @@ class CheckpointFolder:
             for partial in self.path.glob(".fit-*.partial"):
                 partial.unlink()
             (self.path / f".run-{run}").mkdir()
-            # In a name, it is written whole or not at all.
+            # The seed is in the file's name, so that writing it is atomic.
             earlier = [int(path.suffix[1:]) for path in self.path.glob("seed.*") if path.suffix[1:].isdecimal()]
             seed = min(earlier, default=run)
             (self.path / f"seed.{seed}").touch()
@@ -67,15 +66,6 @@ class CheckpointFolder:
 
     def _lock(self) -> None:
         descriptor = os.open(self.path, os.O_RDONLY)
-        deadline = time.monotonic() + LOCK_PATIENCE_S  # A job that was just killed takes a moment to let go.
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno != errno.EWOULDBLOCK:
-                    return  # Some network file systems cannot lock a folder; checkpoints still work there.
-                if time.monotonic() > deadline:
-                    raise TryLater(f"{self.where}: another job is using {self.path}", "give each its own") from None
-                time.sleep(0.05)
-            else:
-                return
+        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder; checkpoints still work.
+            if not lock(descriptor, patience_s=LOCK_PATIENCE_S):
+                raise TryLater(f"{self.where}: another job is using {self.path}", "give each its own")

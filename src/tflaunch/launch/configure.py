@@ -13,15 +13,15 @@ import yaml
 from tflaunch.host.leases import HeldLease
 from tflaunch.inside import private, start
 from tflaunch.launch.acquire import acquire
-from tflaunch.launch.environment import handoff_for, new_seed, worker_variables
+from tflaunch.launch.environment import handoff_for, worker_variables
 from tflaunch.launch.job import announce
+from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.model import Plan
 from tflaunch.protocol import cuda
 from tflaunch.protocol.errors import SpecError, UsageError
 from tflaunch.protocol.handoff import read_handoff
 from tflaunch.protocol.messages import say
-from tflaunch.protocol.peers import Peers
 from tflaunch.spec.document import parse
 from tflaunch.spec.load import LoadedSpec, SpecOptions, load_spec
 from tflaunch.spec.model import Spec
@@ -43,15 +43,16 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
     if spec.workers.count > 1 and not cluster:
         raise SpecError(f"{loaded.where('workers.count')}: configure() cannot start workers", "use `tflaunch run`")
     description = os.path.basename(sys.argv[0]) or "python"
-    plan, lease = acquire(loaded, environ, description, cluster, lambda: cuda.library_problem(cuda.tensorflow_site()))
+    plan, lease, _ = acquire(
+        loaded, environ, description, cluster, lambda: cuda.library_problem(cuda.tensorflow_site())
+    )
 
     handoff = handoff_for(spec, plan)._replace(raises=True)
     if outer := read_handoff(environ):
         handoff = handoff.within(outer)
-    elif cluster and cluster.peers[1:]:
-        peers = Peers(cluster.peers, cluster.rank, spec.workers.timeout, "launch")
-        seed = peers.exchange(new_seed())[0]
-        handoff = handoff._replace(peers=cluster.peers, rank=cluster.rank, shared_seed=seed)
+    else:
+        _, run = meet(cluster, handoff, new_run())
+        handoff = with_rank_and_seed(handoff, cluster, run.seed)
     announce(plan, loaded, quiet=handoff.quiet)
     if not outer and (spec.checkpoint.dir or spec.report.dir or spec.report.expect):
         say("warning: `checkpoint` and `report` need `tflaunch run`, and do nothing here")

@@ -38,7 +38,7 @@ def run_in_image(image: str, loaded: LoadedSpec, target: Target, quiet: bool) ->
         if not words:
             raise UsageError(f"{image} has no command of its own", "name what to run after the image")
         identity = _identity(job, client.info())
-        plan, lease = acquire(loaded, os.environ, Target(tuple(words)).description)
+        plan, lease, _ = acquire(loaded, os.environ, Target(tuple(words)).description)
         try:
             _tell(plan, quiet)
             environment = {"TFLAUNCH_SPEC": SPEC_PATH, **secrets}

@@ -42,10 +42,6 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
     )
 
 
-def new_seed() -> int:
-    return int.from_bytes(os.urandom(3), "big")
-
-
 def worker_variables(
     plan: Plan, handoff: Handoff, cluster: Cluster | None, lease: HeldLease | None, environ: Mapping[str, str]
 ) -> dict[str, str]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import signal
 
-from tflaunch.launch.acquire import acquire, host_for
+from tflaunch.launch.acquire import acquire
 from tflaunch.launch.environment import handoff_for, worker_variables
-from tflaunch.launch.target import Target
+from tflaunch.launch.target import Target, start_failure
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import banner
 from tflaunch.plan.model import Plan
 from tflaunch.protocol import cuda
-from tflaunch.protocol.errors import CommandNotFound, NotExecutable, TflaunchError
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import read_handoff
 from tflaunch.protocol.messages import say
@@ -30,11 +29,12 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
     )
     site = cuda.tensorflow_site() if own_libraries else None
     cluster = find_cluster(loaded, environ)
-    plan, lease = acquire(loaded, environ, target.description, cluster, lambda: cuda.library_problem(site))
+    grant = acquire(loaded, environ, target.description, cluster, lambda: cuda.library_problem(site))
+    plan, lease, host = grant
     if spec.report.expect:
         from tflaunch.report.expect import check_expected
 
-        check_expected(spec.report.expect, loaded, plan, host_for(loaded, environ))
+        check_expected(spec.report.expect, loaded, plan, host)
     announce(plan, loaded, quiet=quiet)
     if (limitation := target.limitation(program_environ)) and not quiet:
         say(limitation)
@@ -53,7 +53,7 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
     if needs_parent:
         from tflaunch.launch.parent import run_as_parent
 
-        return run_as_parent(loaded, plan, handoffs, lease, target, environ)
+        return run_as_parent(loaded, grant, handoffs, target, environ)
     return _become(executable, target.command, environ | worker_variables(plan, handoffs[0], cluster, lease, environ))
 
 
@@ -62,12 +62,6 @@ def announce(plan: Plan, loaded: LoadedSpec, *, quiet: bool) -> None:
         say(f"warning: {warning}")
     for line in [] if quiet else banner(plan, loaded):
         say(line)
-
-
-def start_failure(name: str, error: OSError) -> TflaunchError:
-    if isinstance(error, FileNotFoundError):
-        return CommandNotFound(f"{name}: its interpreter was not found", "check its #! line, and its line endings")
-    return NotExecutable(f"{name}: {error.strerror}")
 
 
 def _become(executable: str, command: list[str], environ: dict[str, str]) -> int:

@@ -9,18 +9,15 @@ import socket
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from tflaunch.host.leases import HeldLease
-from tflaunch.launch.acquire import host_for
+from tflaunch.launch.acquire import Grant
 from tflaunch.launch.checkpoints import CheckpointFolder
-from tflaunch.launch.environment import new_seed, worker_variables
+from tflaunch.launch.environment import worker_variables
+from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
 from tflaunch.launch.supervisor import Supervisor, shell_status
 from tflaunch.launch.target import Target
 from tflaunch.plan.cluster import Cluster, cluster_of
-from tflaunch.plan.model import Plan
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import Handoff
-from tflaunch.protocol.messages import say
-from tflaunch.protocol.peers import Peers
 from tflaunch.spec.load import LoadedSpec
 
 if TYPE_CHECKING:
@@ -28,57 +25,40 @@ if TYPE_CHECKING:
 
 
 def run_as_parent(
-    loaded: LoadedSpec,
-    plan: Plan,
-    handoffs: list[Handoff],
-    lease: HeldLease | None,
-    target: Target,
-    environ: dict[str, str],
+    loaded: LoadedSpec, grant: Grant, handoffs: list[Handoff], target: Target, environ: dict[str, str]
 ) -> int:
-    spec, first = loaded.spec, handoffs[0]
+    spec, plan, first = loaded.spec, grant.plan, handoffs[0]
     rank = plan.cluster.rank if plan.cluster else 0
     with contextlib.ExitStack() as stack:
         checkpoints = None
         if (folder := spec.checkpoint.dir and expand_path(spec.checkpoint.dir)) and not first.fit_ledger:
             checkpoints = CheckpointFolder(folder, loaded.where("checkpoint.dir"))
-        run = seed = new_seed()
+        run = new_run()
         if checkpoints and rank == 0:
-            seed = checkpoints.open(run)
-        peers = None
-        if plan.cluster and plan.cluster.peers[1:] and not first.peers:
-            peers = _meet(plan.cluster, first)
-            run, seed = peers.exchange([run, seed])[0]
+            run = run._replace(seed=checkpoints.open(run.number))
+        peers, run = meet(plan.cluster, first, run)
         clusters = stack.enter_context(_local_clusters(plan.local_workers)) if len(handoffs) > 1 else [plan.cluster]
 
         environments = []
         for handoff, cluster in zip(handoffs, clusters, strict=True):
-            if cluster and cluster.peers[1:] and not handoff.peers:
-                handoff = handoff._replace(peers=cluster.peers, rank=cluster.rank)
-            if handoff.shared_seed is None and (plan.strategy == "multi_worker" or (checkpoints and not handoff.peers)):
-                handoff = handoff._replace(shared_seed=seed)
             if checkpoints:
-                handoff = handoff._replace(checkpoint_dir=folder, fit_ledger=checkpoints.ledger(run))
-            environments.append(environ | worker_variables(plan, handoff, cluster, lease, environ))
+                handoff = handoff._replace(checkpoint_dir=folder, fit_ledger=checkpoints.ledger(run.number))
+            handoff = with_rank_and_seed(handoff, cluster, run.seed)
+            environments.append(environ | worker_variables(plan, handoff, cluster, grant.lease, environ))
 
-        recorder = _recorder(loaded, plan, target, environments[0], rank)
+        recorder = _recorder(loaded, grant, target, environments[0], rank)
         supervisor = Supervisor(target.command, environments, peers)
         if recorder:
             recorder.start()
-        code = supervisor.wait(lambda: checkpoints.mark_stopping(run) if checkpoints else None)
+        code = supervisor.wait(lambda: checkpoints.mark_stopping(run.number) if checkpoints else None)
         if recorder:
             recorder.finish(shell_status(code))
         # A script that catches SIGTERM and exits 0 has been stopped, not finished.
         if checkpoints and rank == 0 and code == 0 and not supervisor.told_to_stop:
-            checkpoints.clear(run)
+            checkpoints.clear(run.number)
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):
         supervisor.die_of(-code)
     return shell_status(code)
-
-
-def _meet(cluster: Cluster, handoff: Handoff) -> Peers:
-    if not handoff.quiet:
-        say(f"waiting up to {handoff.peer_timeout:g}s for the other workers")
-    return Peers(cluster.peers, cluster.rank, handoff.peer_timeout, "launch")
 
 
 @contextlib.contextmanager
@@ -94,11 +74,13 @@ def _local_clusters(count: int) -> Iterator[list[Cluster | None]]:
         yield [cluster_of(addresses, rank) for rank in range(count)]
 
 
-def _recorder(loaded: LoadedSpec, plan: Plan, target: Target, environ: Mapping[str, str], rank: int) -> Recorder | None:
+def _recorder(
+    loaded: LoadedSpec, grant: Grant, target: Target, environ: Mapping[str, str], rank: int
+) -> Recorder | None:
     folder = loaded.spec.report.dir and expand_path(loaded.spec.report.dir)
     if not folder:
         return None
     from tflaunch.report.recorder import Recorder
 
     folder = os.path.join(folder, f"worker-{rank}") if rank else folder
-    return Recorder(folder, loaded, plan, host_for(loaded, environ), target.command, environ)
+    return Recorder(folder, loaded, grant.plan, grant.host, target.command, environ)

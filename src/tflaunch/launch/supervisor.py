@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import IO
 
-from tflaunch.launch.job import start_failure
+from tflaunch.launch.target import start_failure
 from tflaunch.protocol.errors import GpuUnavailable, SpecError, TryLater
 from tflaunch.protocol.messages import report_error
 from tflaunch.protocol.peers import PeerLost, Peers

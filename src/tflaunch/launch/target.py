@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from tflaunch.protocol.errors import CommandNotFound, NotExecutable
+from tflaunch.protocol.errors import CommandNotFound, NotExecutable, TflaunchError
 
 
 class Target(Struct, frozen=True):
@@ -84,6 +84,12 @@ class Target(Struct, frozen=True):
     @property
     def _names_python(self) -> bool:
         return os.path.basename(self.command[0]).startswith("python")
+
+
+def start_failure(name: str, error: OSError) -> TflaunchError:
+    if isinstance(error, FileNotFoundError):
+        return CommandNotFound(f"{name}: its interpreter was not found", "check its #! line, and its line endings")
+    return NotExecutable(f"{name}: {error.strerror}")
 
 
 def _first_line(path: Path) -> str:

@@ -38,7 +38,8 @@ def make_plan(
     check_distinct(loaded, host)
     local_workers = 1 if cluster else spec.workers.count
     reach = find_reach(host, environ)
-    selection = Selection(loaded, reach, kept)
+    outer = read_handoff(environ)
+    selection = Selection(loaded, reach, kept, outer)
     notices = list(reach.notices)
     gpus: list[Gpu] = []
     try:
@@ -58,7 +59,6 @@ def make_plan(
     if spec.strategy.kind == "multi_worker" and strategy != "multi_worker":
         notices.append("multi_worker has one worker here: there is no cluster, and no `workers` count")
     threads = settings.threads_for(spec, host, local_workers, environ)
-    outer = read_handoff(environ)
     reasons = selection.reasons | reach.outside
     return Plan(
         gpus=tuple(_place(gpu, *divmod(order, per_worker), spec, outer) for order, gpu in enumerate(gpus)),
@@ -125,10 +125,6 @@ def _several_slices(loaded: LoadedSpec, gpus: list[Gpu], host: Host) -> Tflaunch
 
 def _place(gpu: Gpu, worker: int, position: int, spec: Spec, outer: Handoff | None) -> PlannedGpu:
     split = spec.memory.split
-    limit = memory.limit_mib(gpu, spec.memory)
-    if outer and gpu.uuid in outer.limits_mib:
-        allowed = outer.limits_mib[gpu.uuid] * outer.split // split
-        limit = min(limit or allowed, allowed)
     return PlannedGpu(
         index=gpu.index,
         label=gpu.label,
@@ -139,8 +135,8 @@ def _place(gpu: Gpu, worker: int, position: int, spec: Spec, outer: Handoff | No
         mig_profile=gpu.mig_profile,
         worker=worker,
         devices=tuple(f"/GPU:{position * split + part}" for part in range(split)),
-        limit_mib=limit,
-        booked_mib=(limit or 0) * split if spec.memory.limit else 0,
+        limit_mib=memory.limit_mib(gpu, spec.memory, outer),
+        booked_mib=memory.booking_mib(gpu, spec.memory, outer),
     )
 
 

@@ -10,6 +10,7 @@ from tflaunch.plan.sharing import Busy, Sharing
 from tflaunch.plan.topology import best_cards
 from tflaunch.plan.visibility import Reach, listing, with_uuid
 from tflaunch.protocol.errors import GpuUnavailable, SpecError
+from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.messages import counted
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus
@@ -29,12 +30,13 @@ def check_distinct(loaded: LoadedSpec, host: Host | None = None) -> None:
 class Selection:
     """One choice among the cards within reach. `reasons` says, by label, why each of the others was passed over."""
 
-    def __init__(self, loaded: LoadedSpec, reach: Reach, kept: Sequence[str]) -> None:
+    def __init__(self, loaded: LoadedSpec, reach: Reach, kept: Sequence[str], outer: Handoff | None) -> None:
         self.loaded = loaded
         self.wanted = loaded.spec.gpus or Gpus(count="all")
         self.reach = reach
         self.host = reach.host
         self.kept = kept
+        self.outer = outer
         self.sharing = Sharing(self.host.leases)
         self.reasons: dict[str, str] = {}
         self.warnings: list[str] = []
@@ -54,7 +56,7 @@ class Selection:
         if any(obstacles.values()):
             raise Busy("; ".join(f"{gpu.title} is busy: {why}" for gpu, why in obstacles.items() if why), chosen)
         for gpu in chosen:
-            room, booking = self.sharing.room_mib(gpu), memory.booking_mib(gpu, self.loaded.spec.memory)
+            room, booking = self.sharing.room_mib(gpu), memory.booking_mib(gpu, self.loaded.spec.memory, self.outer)
             if room is not None and room < booking:
                 self.warnings.append(f"{gpu.title} has {room} MiB to spare, less than the limit of {booking} MiB")
         return chosen
@@ -113,7 +115,7 @@ class Selection:
             return gpu.fault.cause
         if gpu.mig_enabled:
             return "in MIG mode, so only its slices can be used" if gpu.slices else "in MIG mode, with no slices"
-        return filters.mismatch(gpu, self.wanted) or memory.misfit(gpu, self.loaded.spec.memory)
+        return filters.mismatch(gpu, self.wanted) or memory.misfit(gpu, self.loaded.spec.memory, self.outer)
 
     def _fitting(self, least: int) -> list[Gpu]:
         self.reasons = {gpu.label: reason for gpu in self.host.devices if (reason := self._never(gpu))}
@@ -133,7 +135,7 @@ class Selection:
 
     def _free(self, fitting: list[Gpu]) -> list[Gpu]:
         for gpu in fitting:
-            booking = memory.booking_mib(gpu, self.loaded.spec.memory) if self.wanted.count != "all" else 0
+            booking = memory.booking_mib(gpu, self.loaded.spec.memory, self.outer) if self.wanted.count != "all" else 0
             if obstacle := self.sharing.obstacle(gpu, self.wanted, booking):
                 self.reasons[gpu.label] = obstacle
         return [gpu for gpu in fitting if gpu.label not in self.reasons]

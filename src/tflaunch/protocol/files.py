@@ -1,8 +1,10 @@
-"""Paths from the spec, and writing a file atomically."""
+"""Paths from the spec, locking a file, and writing a file atomically."""
 
 from __future__ import annotations
 
+import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,20 @@ from typing import BinaryIO
 def expand_path(path: str, base: str | Path = "") -> str:
     """The absolute path for one that a user wrote, with `~` expanded. A relative one starts at `base`."""
     return os.path.abspath(os.path.join(base, os.path.expanduser(path)))
+
+
+def lock(descriptor: int, *, shared: bool = False, patience_s: float = 0.0) -> bool:
+    """Lock an open file or folder until it is closed. False if another process still holds it after `patience_s`."""
+    deadline, pause = time.monotonic() + patience_s, 0.002
+    while True:
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
 
 
 @contextmanager

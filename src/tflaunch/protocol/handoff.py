@@ -1,8 +1,9 @@
 """The plan as the launcher hands it to one worker's processes, in TFLAUNCH_PLAN."""
 
 import json
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple, Union, get_args, get_origin
+
+from tflaunch.protocol.errors import SpecError
 
 PLAN_VARIABLE = "TFLAUNCH_PLAN"
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
@@ -12,10 +13,12 @@ STOP_MARK = "stopping"
 
 
 class Handoff(NamedTuple):
-    uuids: list[str]
-    totals_mib: dict[str, int]
+    """`read_handoff` checks values against these annotations, so they are written as Python 3.8 can evaluate them."""
+
+    uuids: List[str]
+    totals_mib: Dict[str, int]
     # Per logical device. A card without an entry has no limit.
-    limits_mib: dict[str, int]
+    limits_mib: Dict[str, int]
     split: int = 1
     growth: bool = True
     fallback_to_cpu: bool = False
@@ -23,26 +26,26 @@ class Handoff(NamedTuple):
     strategy_named: bool = False
     scope: str = "fit"
     all_reduce: str = "auto"
-    precision: str | None = None
+    precision: Optional[str] = None
     deterministic: bool = False
-    seed: int | None = None
-    threads: int | None = None
+    seed: Optional[int] = None
+    threads: Optional[int] = None
     cpu_devices: int = 1
-    soft_placement: bool | None = None
+    soft_placement: Optional[bool] = None
     log_placement: bool = False
-    cache_dir: str | None = None
+    cache_dir: Optional[str] = None
     hardware: str = ""
     quiet: bool = False
     # After `configure()`, a failure is raised and does not end the process.
     raises: bool = False
-    checkpoint_dir: str | None = None
-    fit_ledger: str | None = None
-    trace_dir: str | None = None
+    checkpoint_dir: Optional[str] = None
+    fit_ledger: Optional[str] = None
+    trace_dir: Optional[str] = None
     # The workers that train together, the chief first. Empty outside a cluster.
-    peers: tuple[str, ...] = ()
+    peers: Tuple[str, ...] = ()
     rank: int = 0
     peer_timeout: float = 0.0
-    shared_seed: int | None = None
+    shared_seed: Optional[int] = None
 
     def within(self, outer: "Handoff") -> "Handoff":
         """This plan as part of the job that `outer` began: in the same cluster, and with the same checkpoints."""
@@ -53,22 +56,45 @@ class Handoff(NamedTuple):
         return json.dumps(self._asdict(), separators=(",", ":"))
 
 
-def read_handoff(environ: Mapping[str, str]) -> Handoff | None:
+def read_handoff(environ: Mapping[str, str]) -> Optional[Handoff]:
     text = environ.get(PLAN_VARIABLE)
     if not text:
         return None
-    # A child may have another release of tflaunch installed than the launcher.
-    return Handoff(**{key: value for key, value in json.loads(text).items() if key in Handoff._fields})
+    try:
+        document = json.loads(text)
+        if not isinstance(document, dict):
+            raise ValueError("it is not a JSON object")
+        # A child may have another release of tflaunch installed than the launcher.
+        fields = {key: value for key, value in document.items() if key in Handoff._fields}
+        for key, annotation in Handoff.__annotations__.items():
+            if not _has_type(fields.get(key, Handoff._field_defaults.get(key)), annotation):
+                raise ValueError(f"`{key}` is missing or has the wrong type")
+    except (ValueError, RecursionError) as error:
+        raise SpecError(
+            f"{PLAN_VARIABLE} is damaged: {error}", "unset it; only `tflaunch run` should set this variable"
+        ) from None
+    return Handoff(**fields)
 
 
-def cards_within(value: str | None, uuids: list[str]) -> tuple[list[str], list[str]]:
+def _has_type(value: Any, annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Union:
+        return any(_has_type(value, argument) for argument in arguments)
+    if origin is dict:
+        return isinstance(value, dict) and all(_has_type(item, arguments[1]) for item in value.values())
+    if origin in (list, tuple):
+        return isinstance(value, (list, tuple)) and all(_has_type(item, arguments[0]) for item in value)
+    return type(value) is annotation or (annotation is float and type(value) is int)
+
+
+def cards_within(value: Optional[str], uuids: List[str]) -> Tuple[List[str], List[str]]:
     """Read a CUDA_VISIBLE_DEVICES set inside a job, where an index counts within the job's cards.
 
     Returns the cards that it leaves, and its entries that lie outside the grant, which are ignored.
     """
     if value is None:
         return uuids, []
-    cards: list[str] = []
+    cards: List[str] = []
     outside = []
     for entry in (entry.strip() for entry in value.split(",")):
         if entry.isdecimal():

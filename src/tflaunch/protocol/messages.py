@@ -16,6 +16,11 @@ def say(text: str, stream: int = 2) -> None:
         os.write(stream, f"tflaunch: {text}\n".encode(errors="backslashreplace"))
 
 
+def debug(text: str, stream: int = 2) -> None:
+    if os.environ.get("TFLAUNCH_DEBUG", "") not in ("", "0"):
+        say(f"debug: {text}", stream)
+
+
 def report_error(error: TflaunchError, stream: int = 2) -> None:
     """Print the error, and leave it as the termination message where this is a Kubernetes pod."""
     say(f"error: {error}", stream)
