@@ -1,3 +1,4 @@
+# Edit Dockerfile.in, not this file. Written by: python -m tests.render.test_dockerfile
 # Two targets: `gpu`, the default, and `cpu`, which has no CUDA wheels.
 # Layers go from the least changed to the most, so an edit to the code redoes only the last.
 ARG BASE=debian:trixie-slim
@@ -17,7 +18,7 @@ WORKDIR /opt/tflaunch
 FROM python AS wheel
 COPY requirements/build.lock ./
 RUN pip install --require-hashes -r build.lock
-COPY Dockerfile README.md entrypoint.py pyproject.toml ./
+COPY Dockerfile.in README.md entrypoint.py pyproject.toml ./
 COPY requirements/ requirements/
 COPY src/ src/
 RUN hatchling build --target wheel --directory /wheel

@@ -89,8 +89,15 @@ def test_a_bad_value_is_refused_with_its_place(command, deploy, words):
     assert words in message
 
 
-@pytest.mark.parametrize("secrets", ["[TOKEN=hunter2]", "[{TOKEN: hunter2}]", "[{env: TOKEN, value: hunter2}]"])
+@pytest.mark.parametrize(
+    "secrets",
+    [
+        *("[TOKEN=hunter2]", "[{TOKEN: hunter2}]", "[{env: TOKEN, value: hunter2}]", "[{env: TOKEN=hunter2}]"),
+        *("[{env: TOKEN, hunter2}]", "[{env: TOKEN, secret: hunter2!}]", "{TOKEN:hunter2}"),
+    ],
+)
 def test_a_secrets_value_is_refused_and_not_repeated(command, secrets):
     message = command.refusal(f"deploy: {{secrets: {secrets}}}", "compose")
+    assert "devices.yaml:1: deploy.secrets" in message
     assert "only the variable's name" in message
     assert "hunter2" not in message

@@ -15,13 +15,12 @@ from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.messages import say
 from tflaunch.render.build_context import ignore_file
+from tflaunch.render.dockerfile import TEMPLATE, VENDORED, dockerfile
 from tflaunch.render.manifest import HEADER, render
-from tflaunch.render.wheel import PACKAGE, WHEEL_NAME, own_wheel
+from tflaunch.render.wheel import WHEEL_NAME, own_wheel
 from tflaunch.spec.document import parse
 from tflaunch.spec.load import DEFAULT_NAME, SpecOptions, load_spec
 
-TEMPLATE = PACKAGE / "template"
-VENDORED = ".tflaunch"
 COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 USUAL_SCRIPTS = ("train.py", "main.py", "src/train.py", "src/main.py")
 
@@ -86,7 +85,7 @@ class Project:
 
     def _add_image(self) -> None:
         self._add("requirements.txt", "# What the code needs besides TensorFlow, which the image already has.\n")
-        self._add(self.dockerfile, self._dockerfile())
+        self._add(self.dockerfile, dockerfile([f"/app/{self.script}"]))
         # BuildKit prefers an ignore file that is named after the Dockerfile, so theirs keeps serving their own builds.
         own_file = self.dockerfile != "Dockerfile" or self._is_theirs(".dockerignore", VENDORED)
         self._add(f"{self.dockerfile * own_file}.dockerignore", ignore_file(self.folder))
@@ -94,20 +93,6 @@ class Project:
             self._add(f"{VENDORED}/{name}", (TEMPLATE / name).read_bytes())
         if not any((self.folder / VENDORED).glob("tflaunch-*.whl")):
             self._add(f"{VENDORED}/{WHEEL_NAME}", own_wheel())
-
-    def _dockerfile(self) -> str:
-        """tflaunch's own, with the wheel ready made and the project in the place of app/."""
-        text = re.sub(r"FROM python AS wheel\n.*?\n\n", "", (TEMPLATE / "Dockerfile").read_text(), flags=re.DOTALL)
-        for ours, theirs in (
-            ("--from=wheel /wheel/", f"{VENDORED}/*.whl"),
-            ("requirements/app.lock app/", ""),
-            ("requirements/", f"{VENDORED}/"),
-            (" entrypoint.py ./", f" {VENDORED}/entrypoint.py ./"),
-            (" app/ ./", " . ./"),
-            ('"/app/train.py"', json.dumps(f"/app/{self.script}")),
-        ):
-            text = text.replace(ours, theirs)
-        return text
 
     def _add_manifests(self) -> None:
         spec = self.folder / DEFAULT_NAME

@@ -1,14 +1,14 @@
 """The kinds of value that only `deploy` has: commands, volumes, secrets, ports, users, products and patches."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.document import Node
 from tflaunch.spec.gpu_kinds import CAPABILITY
 from tflaunch.spec.kinds import (
@@ -21,11 +21,11 @@ from tflaunch.spec.kinds import (
     pattern,
     refuse_leading_zero,
     size,
-    suggest,
     text_of,
     whole_number,
     word_of,
 )
+from tflaunch.spec.section import Section, ShortForm, item_as_document, read_item
 
 LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 NAME = pattern(
@@ -47,19 +47,28 @@ SECRET_KEY = pattern("letters, digits, hyphens, dots and underscores", r"(?a)[\w
 RAM = size(smallest_bare=256)
 
 
-class Volume(Struct, frozen=True, omit_defaults=True):
-    path: str
-    host: str | None = None
-    claim: str | None = None
-    read_only: bool = False
+def _expand_volume(node: Node) -> dict[str, Node]:
+    if not (short := re.fullmatch(r"([^:]+):([^:]+)(?::(ro|rw))?", text_of(node))):
+        raise Refused("write HOST:PATH or HOST:PATH:ro")
+    texts = {"host": short[1], "path": short[2], "read_only": str(short[3] == "ro")}
+    return {key: Node(text, node.place, quoted=True) for key, text in texts.items()}
 
 
-class Secret(Struct, frozen=True, omit_defaults=True):
-    """A variable whose value comes from where the job runs. `secret` and `key` say where in Kubernetes."""
+class Volume(Section, frozen=True):
+    short_form = ShortForm(_expand_volume, str)
 
-    env: str
-    secret: str | None = None
-    key: str | None = None
+    path: Annotated[str, PATH, "The folder in the container."]
+    host: Annotated[str | None, PATH, "For Docker: the folder on the host."] = None
+    claim: Annotated[str | None, OBJECT_NAME, "For Kubernetes: the volume claim."] = None
+    read_only: Annotated[bool, BOOLEAN, "The job cannot write there."] = False
+
+
+class Secret(Section, frozen=True):
+    short_form = ShortForm(lambda node: {"env": node}, str)
+
+    env: Annotated[str, VARIABLE, "The variable, whose value comes from where the job runs."]
+    secret: Annotated[str | None, OBJECT_NAME, "For Kubernetes: the Secret that holds it."] = None
+    key: Annotated[str | None, SECRET_KEY, "For Kubernetes: its key in that Secret."] = None
 
 
 class Port(Struct, frozen=True):
@@ -68,48 +77,24 @@ class Port(Struct, frozen=True):
     target: int
 
 
-class Product(Struct, frozen=True):
-    """A model of card: NVML's name, the MiB that it reports, its compute capability and GKE's label for it."""
-
-    name: str
-    memory: int
-    compute: tuple[int, int]
-    gke: str | None = None
+class Product(Section, frozen=True):
+    name: Annotated[str, PATH, "The model's name, as nvidia-smi gives it."]
+    memory: Annotated[int, RAM, "The memory that it reports."]
+    compute: Annotated[tuple[int, int], CAPABILITY, "Its compute capability."]
+    gke: Annotated[str | None, LABEL_VALUE, "GKE's label for it."] = None
 
 
-def _list_of(allowed: str, read: Callable[[Node], Any], schema: Any, identity: Callable[[Any], Any] = repr) -> Kind:
+def _list_of(item: Kind, identity: Callable[[Any], Any] = repr) -> Kind:
     def read_all(node: Node) -> tuple[Any, ...]:
         found = {}
-        for item in node.value if isinstance(node.value, list) else [node]:
-            value = read(item)
+        for child in node.value if isinstance(node.value, list) else [node]:
+            value = item.read(child)
             if identity(value) in found:
-                raise Refused(f"{identity(value)} is listed twice; keep one", item)
+                raise Refused(f"{identity(value)} is listed twice; keep one", child)
             found[identity(value)] = value
         return tuple(found.values())
 
-    return Kind(allowed, read_all, {"anyOf": [{"type": "array", "items": schema}, schema]})
-
-
-def _fields(node: Node, kinds: dict[str, Kind], *required: str) -> dict[str, Any]:
-    if not isinstance(node.value, dict):
-        raise Refused(node=node)
-    fields = {}
-    for key, child in node.value.items():
-        if key not in kinds:
-            raise Refused(suggest(key, kinds), Node(key, child.key_place, quoted=True))
-        try:
-            if not child.is_null:
-                fields[key] = kinds[key].read(child)
-        except Refused as refused:
-            raise Refused(refused.advice or f"`{key}` takes {kinds[key].allowed}", child) from None
-    if missing := [key for key in required if key not in fields]:
-        raise Refused(f"add `{missing[0]}`", node)
-    return fields
-
-
-def _record(kinds: dict[str, Kind], *required: str) -> dict[str, Any]:
-    properties = {key: {"description": kind.allowed} for key, kind in kinds.items()}
-    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+    return Kind(f"a list of {item.allowed}", read_all, [item.written_as], lambda values: list(map(item.write, values)))
 
 
 def _read_command(node: Node) -> tuple[str, ...]:
@@ -128,36 +113,23 @@ def _read_command(node: Node) -> tuple[str, ...]:
     return tuple(words)
 
 
-VOLUME_KEYS = {"path": PATH, "host": PATH, "claim": OBJECT_NAME, "read_only": BOOLEAN}
-SECRET_KEYS = {"env": VARIABLE, "secret": OBJECT_NAME, "key": SECRET_KEY}
-PRODUCT_KEYS = {"name": PATH, "memory": RAM, "compute": CAPABILITY, "gke": LABEL_VALUE}
-
-
 def _read_volume(node: Node) -> Volume:
-    if isinstance(node.value, str) and (short := re.fullmatch(r"([^:]+):([^:]+)(?::(ro|rw))?", text_of(node))):
-        fields: dict[str, Any] = {"host": short[1], "path": short[2], "read_only": short[3] == "ro"}
-    else:
-        fields = _fields(node, VOLUME_KEYS, "path")
-    path = "/" + posixpath.normpath(fields["path"]).lstrip("/")
-    if not fields["path"].startswith("/") or path == "/":
+    volume = read_item(Volume, node, "deploy.volumes")
+    path = "/" + posixpath.normpath(volume.path).lstrip("/")
+    if not volume.path.startswith("/") or path == "/":
         raise Refused("`path` is a folder in the container, such as /data", node)
-    if not {"host", "claim"} & set(fields):
+    if not volume.host and not volume.claim:
         raise Refused("add `host` for Docker, `claim` for Kubernetes, or both", node)
-    return Volume(**fields | {"path": path})
+    return replace(volume, path=path)
 
 
 def _read_secret(node: Node) -> Secret:
-    # The error must not repeat what may be the secret itself.
-    hidden = Node("(hidden)", node.place, quoted=True)
-    advice = "give only the variable's name; its value comes from where the job runs"
-    if not isinstance(node.value, dict):
-        try:
-            return Secret(VARIABLE.read(node))
-        except Refused:
-            raise Refused(advice, hidden) from None
-    if "env" not in node.value or "value" in node.value:
-        raise Refused(advice, hidden)
-    return Secret(**_fields(node, SECRET_KEYS, "env"))
+    try:
+        return read_item(Secret, node, "deploy.secrets")
+    except (Refused, SpecError):
+        # The error must not repeat what may be the secret itself.
+        advice = "give only the variable's name; its value comes from where the job runs"
+        raise Refused(advice, Node("(hidden)", node.place, quoted=True)) from None
 
 
 def _read_port(node: Node) -> Port:
@@ -210,15 +182,6 @@ def _plain_data(node: Node) -> Any:
     raise Refused(f'this has two readings; write "{text}" for the text, or {meant}', node)
 
 
-def _write_product(product: Product) -> dict[str, Any]:
-    compute = CAPABILITY.write(product.compute)
-    return {"name": product.name, "memory": RAM.write(product.memory), "compute": compute, "gke": product.gke}
-
-
-def _writing_each(kind: Kind, write: Callable[[Any], Any]) -> Kind:
-    return Kind(kind.allowed, kind.read, kind.written_as, lambda values: list(map(write, values)))
-
-
 def words(kind: Kind) -> Kind:
     return Kind(f"a list, each {kind.allowed}", lambda node: tuple(map(kind.read, items_of(node))), list[str] | str)
 
@@ -228,34 +191,23 @@ COMMAND = Kind(
     _read_command,
     {"type": ["array", "string"], "items": {"type": ["string", "number", "boolean"]}},
 )
-VOLUMES = _list_of(
-    "a list of {path, host, claim, read_only}, or of HOST:PATH[:ro]",
-    _read_volume,
-    {"anyOf": [_record(VOLUME_KEYS, "path"), {"type": "string"}]},
-    lambda volume: volume.path,
-)
-SECRETS = _list_of(
-    "a list of variable names, or of {env, secret, key}",
-    _read_secret,
-    {"anyOf": [_record(SECRET_KEYS, "env"), {"type": "string"}]},
-    lambda secret: secret.env,
-)
-PORTS = _writing_each(
-    _list_of(
-        "a list of TCP ports such as 8888, 80:8080 or 0.0.0.0:80:8080",
-        _read_port,
-        {"type": ["integer", "string"]},
-        lambda port: port.published,
-    ),
+VOLUME = Kind("{path, host, claim, read_only}, or of HOST:PATH[:ro]", _read_volume, Volume, item_as_document)
+SECRET = Kind("variable names, or of {env, secret, key}", _read_secret, Secret, item_as_document)
+PORT = Kind(
+    "TCP ports such as 8888, 80:8080 or 0.0.0.0:80:8080",
+    _read_port,
+    int | str,
     lambda port: f"{port.address}:{port.published}:{port.target}",
 )
-PRODUCTS = _writing_each(
-    _list_of(
-        "a list of {name, memory, compute, gke}",
-        lambda node: Product(**_fields(node, PRODUCT_KEYS, "name", "memory", "compute")),
-        _record(PRODUCT_KEYS, "name", "memory", "compute"),
-    ),
-    _write_product,
+PRODUCT = Kind(
+    "{name, memory, compute, gke}",
+    lambda node: read_item(Product, node, "deploy.k8s.products"),
+    Product,
+    item_as_document,
 )
+VOLUMES = _list_of(VOLUME, lambda volume: volume.path)
+SECRETS = _list_of(SECRET, lambda secret: secret.env)
+PORTS = _list_of(PORT, lambda port: port.published)
+PRODUCTS = _list_of(PRODUCT)
 CPUS = Kind("a number of CPUs such as 4, 0.5 or 500m", _read_cpus, float | str)
 PATCH = Kind("a mapping to merge into the output", _read_patch, {"type": "object"})

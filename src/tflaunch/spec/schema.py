@@ -8,7 +8,7 @@ import msgspec
 
 from tflaunch.spec.kinds import Kind
 from tflaunch.spec.model import Spec
-from tflaunch.spec.section import Section, keys_of
+from tflaunch.spec.section import Section, ShortForm, keys_of
 
 
 def json_schema() -> dict[str, Any]:
@@ -34,10 +34,16 @@ def _mapping(section: type[Section]) -> dict[str, Any]:
         key: {"description": help_text, "anyOf": [*_forms(kind), {"type": "null"}]}
         for key, (kind, help_text) in keys_of(section).items()
     }
-    return {"type": "object", "properties": properties, "additionalProperties": False}
+    required = [key.name for key in msgspec.structs.fields(section) if key.required]
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
-def _forms(kind: Kind | type[Section]) -> list[dict[str, Any]]:
-    if isinstance(kind, Kind):
-        return [kind.written_as if isinstance(kind.written_as, dict) else msgspec.json.schema(kind.written_as)]
-    return [_mapping(kind), *([msgspec.json.schema(kind.short_form.written_as)] if kind.short_form else [])]
+def _forms(form: Any) -> list[dict[str, Any]]:
+    """`form` is a Kind, a Section, a type, a ready schema, or `[form]` for one or a list of them."""
+    if isinstance(form, Kind | ShortForm):
+        return _forms(form.written_as)
+    if isinstance(form, list):
+        return [{"type": "array", "items": {"anyOf": _forms(form[0])}}, *_forms(form[0])]
+    if isinstance(form, type(Section)):
+        return [_mapping(form), *(_forms(form.short_form) if form.short_form else [])]
+    return [form if isinstance(form, dict) else msgspec.json.schema(form)]

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.document import Node
@@ -93,6 +93,19 @@ def build(section: type[S], layer: Layer) -> S:
         if value is not None:
             values[key] = value if isinstance(kind, Kind) else build(kind, value)
     return section(**values)
+
+
+def read_item(section: type[S], node: Node, path: str) -> S:
+    """One item of a list. No later layer can add to it, so it may have keys without a default."""
+    layer = read_layer(section, node, path, {})
+    if missing := [key.name for key in structs.fields(section) if key.required and layer.get(key.name) is None]:
+        raise Refused(f"add `{missing[0]}`", node)
+    return build(section, layer)
+
+
+def item_as_document(item: Section) -> dict[str, Any]:
+    kinds = {key: kind for key, (kind, _) in keys_of(type(item)).items() if isinstance(kind, Kind)}
+    return {key: kind.write(value) for key, kind in kinds.items() if (value := getattr(item, key))}
 
 
 def as_document(section: Section) -> dict[str, Any]:

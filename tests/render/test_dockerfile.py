@@ -1,0 +1,29 @@
+"""The repository's Dockerfile comes from Dockerfile.in. `python -m tests.render.test_dockerfile` writes it again."""
+
+from tests.support import ROOT
+from tflaunch.render.dockerfile import dockerfile
+
+HEADING = "# Edit Dockerfile.in, not this file. Written by: python -m tests.render.test_dockerfile\n"
+REPOSITORY = {
+    "tools": "requirements",
+    "wheel": "--from=wheel /wheel/",
+    "entrypoint": "entrypoint.py",
+    "requirements": "requirements/app.lock app/requirements*.txt",
+    "code": "app/",
+}
+
+
+def own_dockerfile():
+    return HEADING + dockerfile(["/app/train.py"], REPOSITORY)
+
+
+def test_the_repositorys_dockerfile_is_the_template_filled_in():
+    assert (ROOT / "Dockerfile").read_text() == own_dockerfile()
+
+
+def test_a_scripts_name_stays_text():
+    assert dockerfile(['/app/@code "1".py']).count('CMD ["/app/@code \\"1\\".py"]\n') == 2
+
+
+if __name__ == "__main__":
+    (ROOT / "Dockerfile").write_text(own_dockerfile())
