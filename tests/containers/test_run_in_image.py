@@ -1,6 +1,7 @@
 """`run --image` on a real engine. The driver is simulated."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -72,6 +73,23 @@ def test_it_runs_as_the_caller_with_volumes_and_secrets(host):
     assert run(host, *command).returncode == 78
     done = run(host, *command, env={"TOKEN": "s3cret"}, group=4321, extra_groups=[77])
     assert done.stdout == "a row s3cret 0 4321 77\n", done.stderr
+
+
+def test_the_specs_folders_are_the_hosts_through_tilde_and_links(host):
+    home, far = host.root / "home", host.root / "far"
+    host.write("../code/real.py", "import os; print(os.environ['TFLAUNCH_PLAN'])")
+    (host.dir / "job.py").symlink_to("../code/real.py")
+    (host.dir / "link").symlink_to(far)
+    far.mkdir()
+    host.write("devices.yaml", "{gpus: none, checkpoint: {dir: ~/ck}, runtime: {cache: link/kernels}}")
+    first = run(host, "--report", "~/first", "job.py", image=CPU_IMAGE, env={"HOME": home})
+    assert first.returncode == 0, first.stderr
+    told = json.loads(first.stdout)
+    assert (told["checkpoint_dir"], told["cache_dir"]) == (str(home / "ck"), str(far / "kernels"))
+    by_name = f"~root/{os.path.relpath(home, os.path.expanduser('~root'))}/first/run.json"
+    second = run(host, "--report", "link/second", "--expect", by_name, "job.py", image=CPU_IMAGE, env={"HOME": home})
+    assert second.returncode == 0, second.stderr
+    assert (far / "second/run.json").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])

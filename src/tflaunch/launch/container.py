@@ -17,8 +17,9 @@ from tflaunch.launch.engine import connect, engine_errors, ensure_image
 from tflaunch.launch.target import Target
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.errors import SpecError, UsageError
+from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.messages import say
-from tflaunch.render.workload import Workload, spec_text
+from tflaunch.render.workload import KEPT_FOLDERS, Workload, spec_text
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus, Spec
 
@@ -30,6 +31,7 @@ SYSTEM_FOLDERS = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/opt/venv", "/pr
 
 def run_in_image(image: str, loaded: LoadedSpec, target: Target, quiet: bool) -> int:
     job = Workload(loaded, Path.cwd())
+    _resolve_paths(job)
     mounts, secrets = _mounts(job, target), _secrets(job)
     with engine_errors():
         client = connect()
@@ -91,14 +93,25 @@ def _secrets(job: Workload) -> dict[str, str]:
     return {secret.env: os.environ[secret.env] for secret in job.deploy.secrets}
 
 
+def _resolve_paths(job: Workload) -> None:
+    """Make the spec's paths absolute here: the container has another HOME, and a link may lead out of the mounts."""
+    for key in (*KEPT_FOLDERS, "report.expect"):
+        section, name = key.split(".")
+        if written := getattr(getattr(job.spec, section), name):
+            path = Path(expand_path(written))
+            on_volume = any(path.is_relative_to(volume.path) for volume in job.host_volumes())
+            job.change(section, **{name: str(path) if on_volume else os.path.realpath(path)})
+
+
 def _mounts(job: Workload, target: Target) -> dict[str, Any]:
     """Folders keep their paths, so that arguments and tracebacks mean the same on both sides."""
     spec, here = job.spec, Path.cwd()
     volumes = job.host_volumes()
     # A script that is not here may be the image's own.
     script = target.script if target.script and target.script.exists() else None
-    written = [Path(os.path.abspath(f)) for f in (spec.checkpoint.dir, spec.report.dir, spec.runtime.cache) if f]
-    read = [Path(os.path.abspath(p)) for p in (script and script.parent, spec.report.expect) if p]
+    code = (os.path.abspath(script.parent), script.parent.resolve(), script.resolve().parent) if script else ()
+    written = [Path(f) for f in (spec.checkpoint.dir, spec.report.dir, spec.runtime.cache) if f]
+    read = [Path(p) for p in (*code, spec.report.expect) if p]
     mounts: dict[str, Any] = {}
     for path in (here, *written, *read):
         if any(path.is_relative_to(covered) for covered in (*mounts, *(v.path for v in volumes))):
@@ -134,7 +147,7 @@ def _resources(job: Workload, gpus: int) -> dict[str, Any]:
         ports.setdefault(port.target, []).append((port.address, port.published))
     return {
         "ports": ports,
-        "shm_size": (deploy.shm_size or 1024 * max(gpus, 1)) << 20,
+        "shm_size": job.shm_mib_for(gpus) << 20,
         "nano_cpus": deploy.cpus and math.ceil(deploy.cpus * 1e9),
         "mem_limit": deploy.memory and deploy.memory << 20,
     }

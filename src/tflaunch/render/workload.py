@@ -66,7 +66,9 @@ class Workload:
         return self.gpus.count if isinstance(self.gpus.count, int) else None
 
     def shm_mib(self, workers_inside: int = 1) -> int:
-        gpus = MANY_GPUS if self.gpus_each is None else self.gpus_each * workers_inside
+        return self.shm_mib_for(MANY_GPUS if self.gpus_each is None else self.gpus_each * workers_inside)
+
+    def shm_mib_for(self, gpus: int) -> int:
         return self.deploy.shm_size or 1024 * max(gpus, 1)
 
     @property
@@ -135,6 +137,8 @@ class Workload:
 
 def _lasts(folder: str, volumes: Sequence[Volume]) -> bool:
     inside = CACHE + folder[1:] if folder.partition("/")[0] == "~" else folder
+    if inside.startswith("~"):  # Another user's home, which only the image knows.
+        return False
     path = PurePosixPath(posixpath.normpath(posixpath.join(APP, inside)))
     holders = [volume for volume in volumes if path.is_relative_to(volume.path)]
     return bool(holders) and not max(holders, key=lambda volume: len(volume.path)).read_only
