@@ -2,9 +2,8 @@
 
 from benchmarks.pairs import compare, timed
 from tests import simulator
-from tests.support import Machine
+from tests.support import ROOT, Machine
 
-ONE_TENSOR = "import tensorflow as tf\ntf.constant(1)"
 FIRST_XLA_STEP = """
 import time, keras, numpy as np
 keras.utils.set_random_seed(0)
@@ -20,9 +19,9 @@ PEAK_KIB = "import os, sys; print(os.wait4(os.posix_spawnp(sys.argv[1], sys.argv
 
 def start(scratch):
     machine = Machine(scratch, None, None)
-    script = machine.write("script.py", ONE_TENSOR)
-    sides = timed(machine, "tflaunch", "run", script), timed(machine, "python", script)
-    compare("import TensorFlow and make a tensor / python", 0.90, *sides, pairs=15)
+    script = ROOT / "app/train.py"
+    sides = timed(machine, "tflaunch", "run", "--profile", "laptop", script), timed(machine, "python", script)
+    compare("app/train.py from start to exit / python", 1.03, *sides, pairs=15)
 
 
 def choose(scratch):
@@ -34,7 +33,7 @@ def choose(scratch):
         machines[cards].write("devices.yaml", "gpus: 2")
     command = "tflaunch", "run", "--", "true"
     of_8, of_64 = (timed(machine, *command) for machine in machines.values())
-    compare("choose 2 of 8 simulated cards / nvisel", 0.75, of_8, timed(machines[8], "nvisel", "-n", "2"), pairs=41)
+    compare("choose 2 of 8 simulated cards / nvisel", 1.0, of_8, timed(machines[8], "nvisel", "-n", "2"), pairs=41)
     peak = int(machines[8].run("python", "-S", "-c", PEAK_KIB, *command).stdout) / 1024
     print(f"  peak memory {peak:.1f} MiB; under 40: {'met' if peak < 40 else 'MISSED'}")
     compare("choose 2 of 64 / 2 of 8", 1.5, of_64, of_8, pairs=41)

@@ -268,6 +268,14 @@ def test_runs_nested_side_by_side_keep_off_each_others_cards(cards):
     outer.end()
 
 
+def test_a_nested_run_asks_for_no_more_room_than_the_outer_limit_allows(machine):
+    m = machine([card(0, used=75000)])
+    inner = "tflaunch", "plan", "--json", "--gpus", "count=1", "--set", "memory.limit=40GiB"
+    finished = m.tflaunch("run", "--gpus", "count=1", "--set", "memory.limit=1GiB", "--", *inner)
+    [gpu] = json.loads(finished.stdout)["gpus"]
+    assert (gpu["limit_mib"], gpu["booked_mib"]) == (1024, 1024)
+
+
 def test_a_nested_run_does_not_book_twice(cards):
     m = cards(1)
     holding(m, limited(30), [0], "tflaunch", "run", "-q", "--", "sh", "-c", f"{SHOW}; exec cat")

@@ -159,3 +159,16 @@ def test_an_interpreter_without_tflaunch_keeps_the_limit(machine):
     assert finished.returncode == 0, finished.stderr
     assert mixed.contexts() == {2}
     assert mixed.taken_mib(2) == 1024
+
+
+def test_debug_logs_each_decision(machine):
+    mixed = machine("mixed4")
+    mixed.write("devices.yaml", "gpus: [2]")
+    said = mixed.tflaunch("run", "--", "true", env={"TFLAUNCH_DEBUG": "1"}).stderr
+    for decision in ("spec: devices.yaml", "taking GPU 2", "passing over GPU 0: not in device_ids", "lease ", "exec /"):
+        assert f"tflaunch: debug: {decision}" in said
+    command = "run", "--report", "out", "--", "sh", "-c", "kill $PPID; exec sleep 100"
+    said = mixed.tflaunch(*command, env={"TFLAUNCH_DEBUG": "1"}).stderr
+    assert "sh, for a report\n" in said
+    assert "debug: signal 15: passing it on to" in said
+    assert "debug" not in mixed.tflaunch(*command, env={"TFLAUNCH_DEBUG": "0"}).stderr

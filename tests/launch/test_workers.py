@@ -252,3 +252,16 @@ def test_training_that_cannot_be_shared_is_an_error_in_a_cluster(cpu, training, 
     finished = cpu.tflaunch("run", "--set", "workers=2", "job.py")
     assert (finished.returncode, "trained" in finished.stdout) == (78, False), finished.stderr
     assert said in finished.stderr
+
+
+@pytest.mark.parametrize(("strategy", "draws"), [("auto", 1), ("none", 2)])
+def test_configure_and_run_share_a_seed_only_where_the_workers_train_together(cpu, strategy, draws):
+    cpu.write("devices.yaml", f"strategy: {strategy}")
+    draw = "import random; print(random.random())"
+    for command in (
+        ["tflaunch", "run", cpu.write("job.py", draw)],
+        ["python", "-c", f"import tflaunch; tflaunch.configure(); {draw}"],
+    ):
+        addresses = free_addresses(2)
+        workers = [cpu.spawn(*command, env={"TF_CONFIG": cluster_of(addresses, rank).tf_config}) for rank in (0, 1)]
+        assert len({float(output) for _, output, _ in ends(workers)}) == draws

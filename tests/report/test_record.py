@@ -117,7 +117,7 @@ def test_a_killed_launcher_leaves_an_unfinished_record_and_no_sampler(machine):
     job = m.start("run", "--report", "out", "--", "cat")
     wait_until((m.dir / "out/report.html").exists)
     listing = Path(f"/proc/{job.pid}/task/{job.pid}/children")
-    children = wait_until(lambda: len(pids := listing.read_text().split()) == 2 and pids)
+    children = wait_until(lambda: len(pids := listing.read_text().split()) == 3 and pids)
     job.kill()
     job.wait()
     wait_until(lambda: not any(m.run("cat", f"/proc/{pid}/cmdline").stdout for pid in children))

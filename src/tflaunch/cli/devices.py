@@ -4,9 +4,9 @@ import os
 import sys
 
 import click
-import msgspec
 from msgspec.structs import replace
 
+from tflaunch.cli.options import print_json
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.leases import lease_folder, live_leases
 from tflaunch.host.model import Gpu, Host
@@ -24,7 +24,7 @@ def command(as_json: bool) -> None:
     host = read_host(os.environ, links=True, utilization=True)
     reach = find_reach(replace(host, leases=live_leases(lease_folder(os.environ))), os.environ)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(reach.host)))
+        print_json(reach.host)
     elif host.gpus:
         _print_table(reach)
     elif not host.fault or host.fault.code == NO_DRIVER:

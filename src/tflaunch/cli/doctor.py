@@ -1,14 +1,12 @@
 from __future__ import annotations
 
 import itertools
-import json
 import textwrap
 from collections.abc import Iterable
 
 import click
-import msgspec
 
-from tflaunch.cli.options import spec_options
+from tflaunch.cli.options import print_json, spec_options
 from tflaunch.doctor.examine import ANSWER_S, DEEP_S, examine, status_of
 from tflaunch.doctor.finding import Finding
 from tflaunch.protocol.messages import counted
@@ -31,7 +29,7 @@ def command(options: SpecOptions, as_json: bool, deep: bool, timeout: float | No
     """Say why TensorFlow can't use the GPUs, and how to fix it."""
     if as_json:
         findings = list(examine(options, deep, timeout))
-        click.echo(json.dumps({"version": 1, "findings": msgspec.to_builtins(findings)}, indent=2))
+        print_json({"version": 1, "findings": findings})
     else:
         findings = _print_as_found(examine(options, deep, timeout))
         click.echo(f"\n{_summary(findings, deep)}")

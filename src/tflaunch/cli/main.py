@@ -2,24 +2,57 @@
 
 from __future__ import annotations
 
+import importlib
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, cast
 
-from tflaunch.cli.group import dispatch
-from tflaunch.protocol.errors import TflaunchError
+import click
+
+from tflaunch.cli import COMMANDS
+from tflaunch.protocol.errors import TflaunchError, UsageError
 from tflaunch.protocol.messages import report_error
+from tflaunch.protocol.version import __version__
+
+
+class _LazyGroup(click.Group):
+    """Imports a subcommand only when it is used."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return cast(click.Command, importlib.import_module(f"tflaunch.cli.{cmd_name}").command)
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="tflaunch")
+def tflaunch() -> None:
+    """Run TensorFlow on the GPUs that a YAML file names."""
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Paths and variables need not be valid in its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = dispatch(sys.argv[1:] if args is None else list(args))
+        status = tflaunch.main(args, prog_name="tflaunch", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
     except TflaunchError as error:
         report_error(error)
         status = error.status
-    except KeyboardInterrupt:
+    except FileNotFoundError:
+        if os.path.exists(os.path.realpath("/proc/self/cwd")):
+            raise
+        report_error(UsageError("the working folder has been deleted", "`cd` to a folder that exists"))
+        status = UsageError.status
+    except (KeyboardInterrupt, click.Abort):
         # Dying of the signal is what stops a shell loop around this command.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.kill(os.getpid(), signal.SIGINT)

@@ -1,12 +1,14 @@
-"""The options that choose and override the spec, shared by the commands that read one."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
 import click
+import msgspec
 
 from tflaunch.spec.load import SpecOptions
 
@@ -25,3 +27,8 @@ def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*args, options=SpecOptions(spec, profile, gpus, settings), **kwargs)
 
     return with_options
+
+
+def print_json(value: Any) -> None:
+    """What --json prints. It is always UTF-8, which paths and variables need not be."""
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2, ensure_ascii=False).encode(errors="replace"))

@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 
 import click
-import msgspec
 
-from tflaunch.cli.options import spec_options
+from tflaunch.cli.options import print_json, spec_options
 from tflaunch.host.read import load_host
 from tflaunch.launch.acquire import host_for, with_rivals
 from tflaunch.plan.cluster import find_cluster
@@ -14,6 +13,7 @@ from tflaunch.plan.explain import explanation
 from tflaunch.plan.make import make_plan
 from tflaunch.protocol import cuda
 from tflaunch.protocol.messages import say
+from tflaunch.report.expect import check_expected
 from tflaunch.spec.load import SpecOptions, load_spec
 
 
@@ -32,9 +32,10 @@ def command(options: SpecOptions, as_json: bool, host_file: str | None, script: 
         host = with_rivals(host, os.environ)
     plan = make_plan(loaded, host, os.environ, find_cluster(loaded, os.environ))
     if loaded.spec.report.expect:
-        from tflaunch.report.expect import check_expected
-
         check_expected(loaded.spec.report.expect, loaded, plan, host)
     for warning in plan.warnings:
         say(f"warning: {warning}")
-    click.echo(msgspec.json.format(msgspec.json.encode(plan)) if as_json else "\n".join(explanation(plan, loaded)))
+    if as_json:
+        print_json(plan)
+    else:
+        click.echo("\n".join(explanation(plan, loaded)))

@@ -41,7 +41,7 @@ def lease_folder(environ: Mapping[str, str]) -> Path:
 
 def inherited_tokens(environ: Mapping[str, str]) -> list[str]:
     """The leases of the runs that this one is nested in."""
-    return [token for token in environ.get("TFLAUNCH_LEASE", "").split(",") if token]
+    return [token for token in environ.get("TFLAUNCH_LEASE", "").split(",") if token.isalnum()]
 
 
 @contextlib.contextmanager

@@ -26,7 +26,9 @@ class CheckpointFolder:
         """Take the folder for this job until it exits, as only the chief does. Returns the seed of its first run."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock()
+            with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder, yet work.
+                if not lock(os.open(self.path, os.O_RDONLY), patience_s=LOCK_PATIENCE_S):
+                    raise TryLater(f"{self.where}: another job is using {self.path}", "give each its own")
             for ledger in self.path.glob(".run-*"):
                 shutil.rmtree(ledger, ignore_errors=True)
             for partial in self.path.glob(".fit-*.partial"):
@@ -63,9 +65,3 @@ class CheckpointFolder:
             shutil.rmtree(ledger)
             if not any(self.path.glob("fit-*.ckpt")):
                 (self.path / f"seed.{self._seed}").unlink()
-
-    def _lock(self) -> None:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder; checkpoints still work.
-            if not lock(descriptor, patience_s=LOCK_PATIENCE_S):
-                raise TryLater(f"{self.where}: another job is using {self.path}", "give each its own")

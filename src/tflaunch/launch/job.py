@@ -14,7 +14,8 @@ from tflaunch.plan.model import Plan
 from tflaunch.protocol import cuda
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import read_handoff
-from tflaunch.protocol.messages import say
+from tflaunch.protocol.messages import debug, say
+from tflaunch.report.expect import check_expected
 from tflaunch.spec.load import LoadedSpec
 
 
@@ -32,8 +33,6 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
     grant = acquire(loaded, environ, target.description, cluster, lambda: cuda.library_problem(site))
     plan, lease, host = grant
     if spec.report.expect:
-        from tflaunch.report.expect import check_expected
-
         check_expected(spec.report.expect, loaded, plan, host)
     announce(plan, loaded, quiet=quiet)
     if (limitation := target.limitation(program_environ)) and not quiet:
@@ -45,15 +44,17 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
     ]
     outer = read_handoff(environ)
     checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
-    needs_parent = bool(spec.report.dir) or plan.local_workers > 1
+    reasons_to_stay = {"a report": bool(spec.report.dir), "local workers": plan.local_workers > 1}
     if outer and (outer.peers or (outer.checkpoint_dir and outer.checkpoint_dir == checkpoint_dir)):
         handoffs = [handoff.within(outer) for handoff in handoffs]
     else:
-        needs_parent |= bool(spec.checkpoint.dir or (cluster and cluster.peers[1:]))
-    if needs_parent:
+        reasons_to_stay |= {"checkpoints": bool(checkpoint_dir), "a cluster": bool(cluster and cluster.peers[1:])}
+    if reasons := " and ".join(reason for reason, applies in reasons_to_stay.items() if applies):
+        debug(f"staying as the parent of {executable}, for {reasons}")
         from tflaunch.launch.parent import run_as_parent
 
         return run_as_parent(loaded, grant, handoffs, target, environ)
+    debug(f"exec {executable}, as nothing has to outlive it")
     return _become(executable, target.command, environ | worker_variables(plan, handoffs[0], cluster, lease, environ))
 
 

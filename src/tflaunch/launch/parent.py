@@ -6,22 +6,20 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 from tflaunch.launch.acquire import Grant
 from tflaunch.launch.checkpoints import CheckpointFolder
 from tflaunch.launch.environment import worker_variables
 from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
+from tflaunch.launch.signals import SignalRelay, take_default_action
 from tflaunch.launch.supervisor import Supervisor, shell_status
 from tflaunch.launch.target import Target
 from tflaunch.plan.cluster import Cluster, cluster_of
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import Handoff
+from tflaunch.report.recorder import Recorder
 from tflaunch.spec.load import LoadedSpec
-
-if TYPE_CHECKING:
-    from tflaunch.report.recorder import Recorder
 
 
 def run_as_parent(
@@ -29,6 +27,10 @@ def run_as_parent(
 ) -> int:
     spec, plan, first = loaded.spec, grant.plan, handoffs[0]
     rank = plan.cluster.rank if plan.cluster else 0
+    # A closed standard stream's number must not go to a pipe or socket. The job does not inherit these.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
     with contextlib.ExitStack() as stack:
         checkpoints = None
         if (folder := spec.checkpoint.dir and expand_path(spec.checkpoint.dir)) and not first.fit_ledger:
@@ -46,18 +48,23 @@ def run_as_parent(
             handoff = with_rank_and_seed(handoff, cluster, run.seed)
             environments.append(environ | worker_variables(plan, handoff, cluster, grant.lease, environ))
 
-        recorder = _recorder(loaded, grant, target, environments[0], rank)
-        supervisor = Supervisor(target.command, environments, peers)
+        recorder = None
+        if spec.report.dir:
+            reports = expand_path(os.path.join(spec.report.dir, f"worker-{rank}" if rank else ""))
+            recorder = Recorder(reports, loaded, plan, grant.host, target.command, environments[0])
+        signals = SignalRelay(lambda: checkpoints.mark_stopping(run.number) if checkpoints else None)
+        supervisor = Supervisor(target.command, environments, peers, signals)
         if recorder:
             recorder.start()
-        code = supervisor.wait(lambda: checkpoints.mark_stopping(run.number) if checkpoints else None)
+        code = supervisor.wait()
         if recorder:
             recorder.finish(shell_status(code))
         # A script that catches SIGTERM and exits 0 has been stopped, not finished.
-        if checkpoints and rank == 0 and code == 0 and not supervisor.told_to_stop:
+        if checkpoints and rank == 0 and code == 0 and not signals.told_to_end:
             checkpoints.clear(run.number)
+    supervisor.finish_output()
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):
-        supervisor.die_of(-code)
+        take_default_action(-code)
     return shell_status(code)
 
 
@@ -72,15 +79,3 @@ def _local_clusters(count: int) -> Iterator[list[Cluster | None]]:
             reservation.bind(("127.0.0.1", 0))
             addresses.append("{}:{}".format(*reservation.getsockname()))
         yield [cluster_of(addresses, rank) for rank in range(count)]
-
-
-def _recorder(
-    loaded: LoadedSpec, grant: Grant, target: Target, environ: Mapping[str, str], rank: int
-) -> Recorder | None:
-    folder = loaded.spec.report.dir and expand_path(loaded.spec.report.dir)
-    if not folder:
-        return None
-    from tflaunch.report.recorder import Recorder
-
-    folder = os.path.join(folder, f"worker-{rank}") if rank else folder
-    return Recorder(folder, loaded, grant.plan, grant.host, target.command, environ)

@@ -1,26 +1,22 @@
-"""Starting the job's processes, passing signals on to them, and ending them together."""
+"""Starting the job's processes, waiting for them, and ending them together."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
-import resource
 import signal
 import subprocess
-import threading
 import time
 from collections.abc import Callable
-from typing import IO
 
+from tflaunch.host.processes import PR_SET_CHILD_SUBREAPER, descendants, die_with_parent, libc
+from tflaunch.launch.signals import SignalRelay, send
 from tflaunch.launch.target import start_failure
+from tflaunch.launch.worker_output import SharedStream
 from tflaunch.protocol.errors import GpuUnavailable, SpecError, TryLater
-from tflaunch.protocol.messages import report_error
+from tflaunch.protocol.messages import debug, report_error
 from tflaunch.protocol.peers import PeerLost, Peers
 
-STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
-WATCHED_SIGNALS = STOP_SIGNALS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
-PR_SET_PDEATHSIG = 1
 # After a failure: how long the others get to fail by themselves, and then to obey SIGTERM.
 OWN_END_S = 2.0
 TERM_S = 8.0
@@ -33,41 +29,42 @@ def shell_status(code: int) -> int:
 class Supervisor:
     """One child for each environment. Several are local workers; one, with `peers`, is a worker of a cluster."""
 
-    def __init__(self, command: list[str], environments: list[dict[str, str]], peers: Peers | None) -> None:
+    def __init__(
+        self, command: list[str], environments: list[dict[str, str]], peers: Peers | None, signals: SignalRelay
+    ) -> None:
         self.peers = peers
+        self.signals = signals
         self.several = len(environments) > 1
-        self.told_to_stop: int | None = None
         self._finished_peers: set[int] = set()
-        self._pumps: list[threading.Thread] = []
-        # Blocked before any thread starts, so that all of them come to `_pass_on_signals`.
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED_SIGNALS)
-        self._prctl = ctypes.CDLL(None).prctl
+        self._stopped_by: dict[int, int] = {}
+        # The launcher may have children already, such as the tee of `> >(tee log)`.
+        self._strangers = descendants(os.getpid()) if self.several else set()
+        libc.prctl(PR_SET_CHILD_SUBREAPER, self.several)  # So that a worker's orphans stay among the descendants.
         self.children = [self._start(command, environ, rank) for rank, environ in enumerate(environments)]
-        for rank, child in enumerate(self.children if self.several else []):
-            for pipe, stream in ((child.stdout, 1), (child.stderr, 2)):
-                self._pumps.append(threading.Thread(target=_pump, args=(pipe, stream, rank), daemon=True))
-                self._pumps[-1].start()
+        signals.start_witness(self._running(), command)
+        pipes = {1: [child.stdout for child in self.children], 2: [child.stderr for child in self.children]}
+        self._streams = [SharedStream(descriptor, each) for descriptor, each in pipes.items() if all(each)]
 
-    def wait(self, before_stop: Callable[[], None]) -> int:
-        """The job's status, negative for a signal. `before_stop` is called before a signal to stop is passed on."""
-        self._before_stop = before_stop
+    def wait(self) -> int:
+        """The job's status, negative for a signal."""
         failure = self._first_failure()
         code = self._end_after(*failure) if failure else 0
-        for pump in self._pumps:
-            pump.join(OWN_END_S)  # A grandchild may keep the pipe open.
+        self.signals.close()
         return code
 
-    def die_of(self, number: int) -> None:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
-        os.kill(os.getpid(), number)
+    def finish_output(self) -> None:
+        for stream in self._streams:
+            stream.deadline = time.monotonic() + OWN_END_S  # A grandchild may keep the pipe open.
+        for thread in (thread for stream in self._streams for thread in stream.threads):
+            thread.join(0.5)
+            if thread.is_alive():  # A reader such as `less` may take any time, so Ctrl-C and Ctrl-Z must work.
+                self.signals.restore()
+                thread.join()
 
     def _start(self, command: list[str], environ: dict[str, str], rank: int) -> subprocess.Popen[bytes]:
         def prepare() -> None:
-            self._prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+            die_with_parent()
+            self.signals.restore()
 
         pipe = subprocess.PIPE if self.several else None
         try:
@@ -76,9 +73,9 @@ class Supervisor:
                 env={"PYTHONUNBUFFERED": "1"} | environ if self.several else environ,
                 stdin=subprocess.DEVNULL if rank else None,
                 stdout=pipe,
-                stderr=pipe,
+                # One pipe for both keeps them in order.
+                stderr=subprocess.STDOUT if pipe and os.path.sameopenfile(1, 2) else pipe,
                 close_fds=False,
-                start_new_session=self.several,
                 preexec_fn=prepare,
             )
         except OSError as error:
@@ -90,14 +87,14 @@ class Supervisor:
         reported = False
         while True:
             try:
-                if failure := self._news():
+                if self.peers and (failure := self._news(self.peers)):
                     return failure
-                codes = [child.poll() for child in self.children]
+                codes = [child.returncode for child in self.children]
                 for rank, code in enumerate(codes, own_rank):
                     if code:
                         return rank, code
                 if None not in codes:
-                    if not self.peers or self.told_to_stop:
+                    if not self.peers or self.signals.told_to_end:
                         return None
                     # A worker stays until all have succeeded: if one fails later, a scheduler must restart them all.
                     everyone = self._finished_peers >= set(self.peers.links)
@@ -108,12 +105,11 @@ class Supervisor:
                         return None
             except PeerLost as lost:
                 return lost.rank, None
-            self._pass_on_signals()
+            self._attend()
 
-    def _news(self) -> tuple[int, int | None] | None:
-        for link in self.peers.with_news() if self.peers else []:
-            assert self.peers
-            rank, code = self.peers.receive(link)
+    def _news(self, peers: Peers) -> tuple[int, int | None] | None:
+        for link in peers.with_news():
+            rank, code = peers.receive(link)
             if code != 0:
                 return rank, code
             self._finished_peers.add(link)
@@ -127,50 +123,53 @@ class Supervisor:
 
     def _end_after(self, rank: int, code: int | None) -> int:
         self._tell_peers(rank, code)
-        self._wait_for_children(TERM_S if self.told_to_stop else OWN_END_S)
-        own_codes = {child.poll() for child in self.children}
-        self._signal_children(signal.SIGTERM)
-        self._wait_for_children(TERM_S)
-        self._signal_children(signal.SIGKILL)
-        self._wait_for_children(TERM_S)
+        if self.signals.told_to_end:
+            self._wait_for(self._all_processes, TERM_S)
+        else:
+            self._wait_for(self._running, OWN_END_S)
+        own_codes = {child.returncode for child in self.children}
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for pid in self._all_processes():
+                debug(f"worker {rank} has ended, so process {pid} gets {number.name}")
+                send(pid, number)
+            self._wait_for(self._all_processes, TERM_S)
         if code is not None and own_codes == {code}:
             return code
-        if self.told_to_stop:
-            return -self.told_to_stop
+        if self.signals.told_to_end:
+            return -self.signals.told_to_end
         if code in (GpuUnavailable.status, SpecError.status):  # Starting again would not help.
             return code
         how = "has gone" if code is None else f"ended with status {shell_status(code)}"
         report_error(TryLater(f"worker {rank} {how}, so the others were stopped", "start all of the workers again"))
         return TryLater.status
 
-    def _wait_for_children(self, seconds: float) -> None:
+    def _running(self) -> set[int]:
+        return {child.pid for child in self.children if child.returncode is None}
+
+    def _all_processes(self) -> set[int]:
+        """The children and, of local workers, all that they started except daemons."""
+        found = self._running()
+        for pid in descendants(os.getpid()) - self._strangers if self.several else ():
+            with contextlib.suppress(ProcessLookupError):
+                if pid != self.signals.witness.pid and os.getsid(pid) == os.getsid(0):
+                    found.add(pid)
+        return found
+
+    def _wait_for(self, processes: Callable[[], set[int]], seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while any(child.poll() is None for child in self.children) and time.monotonic() < deadline:
-            self._pass_on_signals()
+        while processes() and time.monotonic() < deadline:
+            self._attend()
 
-    def _pass_on_signals(self) -> None:
-        received = signal.sigtimedwait(WATCHED_SIGNALS, 0.05 if self.peers else 0.5)
-        if received is None or received.si_signo == signal.SIGCHLD:
-            return
-        number = received.si_signo
-        if number in STOP_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
-            self.told_to_stop = number
-            self._before_stop()
-        # The terminal sends Ctrl-C to a lone child itself, as that child is in this process group.
-        from_terminal = received.si_code > 0 and number in (signal.SIGINT, signal.SIGQUIT)
-        if self.several or not from_terminal:
-            self._signal_children(number)
-
-    def _signal_children(self, number: int) -> None:
-        for child in self.children:
-            if self.several:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, number)
-            else:
-                child.send_signal(number)
-
-
-def _pump(pipe: IO[bytes], stream: int, rank: int) -> None:
-    for line in pipe:
-        with contextlib.suppress(OSError):
-            os.write(stream, f"[worker {rank}] ".encode() + line.removesuffix(b"\n") + b"\n")
+    def _attend(self) -> None:
+        """Pass on signals, collect statuses, and stop if all of the job has stopped."""
+        self.signals.pass_on(self._running(), 0.05 if self.peers else 0.5)
+        with contextlib.suppress(ChildProcessError):
+            while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                pid, status = change
+                self._stopped_by.pop(pid, None)
+                if os.WIFSTOPPED(status):
+                    self._stopped_by[pid] = os.WSTOPSIG(status)
+                elif pid in self._running() and not os.WIFCONTINUED(status):
+                    {child.pid: child for child in self.children}[pid].returncode = os.waitstatus_to_exitcode(status)
+        if (running := self._running()) and running <= self._stopped_by.keys():
+            self.signals.stop_with_the_job(self._stopped_by[min(running)])

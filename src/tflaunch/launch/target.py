@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,10 +50,8 @@ class Target(Struct, frozen=True):
         if self.script and not os.path.exists(self.script):
             raise CommandNotFound(f"{self.script}: no such file")
         name = self.command[0]
-        # Not shutil.which: importing that module costs a twentieth of the launch.
-        for path in [name] if "/" in name else (os.path.join(folder, name) for folder in os.get_exec_path(environ)):
-            if os.path.isfile(path) and os.access(path, os.X_OK):
-                return path
+        if path := shutil.which(name, path=os.pathsep.join(os.get_exec_path(environ))):
+            return path
         if "/" in name and os.path.exists(name):
             raise NotExecutable(f"{name}: not executable")
         raise CommandNotFound(f"{name}: command not found")

@@ -89,7 +89,7 @@ def _from_indexed_job(environ: Mapping[str, str], count: int) -> Cluster:
         raise SpecError("HOSTNAME is not that of an Indexed Job's pod", "list the workers in TFLAUNCH_WORKERS")
     # The usual arrangement: a headless Service with the Job's name, which is also the pods' subdomain.
     peers = [f"{job}-{index}.{job}:{DEFAULT_PORT}" for index in range(count)]
-    return cluster_of(peers, _rank(environ, "JOB_COMPLETION_INDEX", count))
+    return cluster_of(_checked(peers, "HOSTNAME"), _rank(environ, "JOB_COMPLETION_INDEX", count))
 
 
 def _from_slurm(environ: Mapping[str, str]) -> Cluster:
@@ -102,7 +102,7 @@ def _from_slurm(environ: Mapping[str, str]) -> Cluster:
         peers = [f"{node}:{first + task}" for node, count in zip(nodes, tasks, strict=True) for task in range(count)]
     except (KeyError, ValueError) as error:
         raise SpecError(f"Slurm's step variables are incomplete: {error}", "start the job with srun") from None
-    return cluster_of(peers, _rank(environ, "SLURM_PROCID", len(peers)))
+    return cluster_of(_checked(peers, "SLURM_STEP_NODELIST"), _rank(environ, "SLURM_PROCID", len(peers)))
 
 
 def _expand_hosts(hosts: str) -> list[str]:
@@ -123,7 +123,7 @@ def _expand_ranges(ranges: str) -> list[str]:
 def _checked(peers: list[str], source: str) -> list[str]:
     for peer in peers:
         match = re.fullmatch(r"\S+:([0-9]{1,5})", peer)
-        if not match or not 0 < int(match[1]) < 65536 or peers.count(peer) > 1:
+        if not match or not peer.isprintable() or not 0 < int(match[1]) < 65536 or peers.count(peer) > 1:
             raise SpecError(f"{source}: found the worker {peer!r}; allowed: host:port, each once")
     return peers
 

@@ -94,7 +94,7 @@ class Recorder:
     def _start_sampler(self) -> None:
         self._sampler = subprocess.Popen(
             [sys.executable, "-m", sampler.__name__, *(gpu.uuid for gpu in self._plan.gpus)],
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             # Away from the user's modules, which `-m` would import first, and from the terminal's signals.

@@ -1,13 +1,13 @@
 """Reads the cards while a job runs. A process of its own, so that a driver that hangs or crashes takes nothing else.
 
-Usage: sampler UUID... It prints a JSON line for each round of readings, until its standard input closes.
+Usage: sampler UUID... It prints a JSON line for each round of readings, until its parent ends.
 """
 
 from __future__ import annotations
 
 import os
-import select
 import sys
+import time
 
 import msgspec
 import pynvml
@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from tflaunch.host.faults import nvml_fault
 from tflaunch.host.nvml import MIB, optional
+from tflaunch.host.processes import descends_from, die_with_parent
 
 INTERVAL_S = 0.25
 
@@ -39,24 +40,13 @@ def read_card(uuid: str, supervisor: int) -> Reading:
     return Reading(memory and memory.used // MIB, rates and rates.gpu, job_mib)
 
 
-def descends_from(pid: int, ancestor: int) -> bool:
-    """False also where NVML's pid is of another namespace, as in most containers."""
-    try:
-        while pid and pid != ancestor:
-            with open(f"/proc/{pid}/stat", "rb") as stat:
-                pid = int(stat.read().rpartition(b")")[2].split()[1])
-    except OSError:
-        return False
-    return pid == ancestor
-
-
 def main(uuids: list[str]) -> None:
+    die_with_parent()
     supervisor = os.getppid()
     pynvml.nvmlInit()
     while True:
         print(msgspec.json.encode([read_card(uuid, supervisor) for uuid in uuids]).decode(), flush=True)
-        if select.select([sys.stdin], [], [], INTERVAL_S)[0]:
-            return
+        time.sleep(INTERVAL_S)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from tflaunch.protocol.errors import SpecError
+from tflaunch.protocol.messages import debug
 from tflaunch.spec.document import MAX_BYTES, Node, parse
 from tflaunch.spec.kinds import Percent
 from tflaunch.spec.layers import Layers, gpus_override, set_override
@@ -44,6 +45,7 @@ class LoadedSpec(Struct, frozen=True):
 def load_spec(options: SpecOptions, environ: Mapping[str, str], script: Path | None = None) -> LoadedSpec:
     document, source, warnings = _find(options, environ, script)
     profile = options.profile or environ.get("TFLAUNCH_PROFILE") or None
+    debug(f"spec: {source or 'none found'}; profile: {profile or 'none'}")
     layers = Layers()
     layers.add_document(document, profile)
     if environ.get("TFLAUNCH_GPUS"):
