@@ -21,6 +21,11 @@ def test_the_repositorys_dockerfile_is_the_template_filled_in():
     assert (ROOT / "Dockerfile").read_text() == own_dockerfile()
 
 
+def test_the_files_that_init_copies_are_links_to_the_repositorys_own():
+    copies = [path.name for path in (ROOT / "src/tflaunch/template").iterdir() if not path.is_symlink()]
+    assert set(copies) - {"__pycache__"} == {"devices.yaml"}
+
+
 def test_a_scripts_name_stays_text():
     assert dockerfile(['/app/@code "1".py']).count('CMD ["/app/@code \\"1\\".py"]\n') == 2
 
