@@ -24,6 +24,7 @@ lint: $(VENV)/.dev $(VENV)/.tflaunch
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev $(VENV)/.tflaunch
 	$(BIN)/python -m benchmarks $(ARGS)

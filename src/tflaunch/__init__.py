@@ -30,13 +30,17 @@ def configure(spec: str | PathLike[str] | Mapping[str, Any] | None = None, *, pr
 
 def strategy() -> Any:
     """The job's `tf.distribute` strategy; TensorFlow's default one where the job has none."""
-    from tflaunch.inside.strategies import for_script
+    import tensorflow as tf
 
-    return for_script()
+    from tflaunch.inside.replicas.strategy import planned
+    from tflaunch.inside.start import JOB
+
+    return planned(JOB) or tf.distribute.get_strategy()
 
 
 def is_chief() -> bool:
     """Whether this worker is the one that should write shared files. True outside a cluster."""
-    from tflaunch.inside.cluster import is_chief
+    from tflaunch.inside.cluster.agreeing import is_chief
+    from tflaunch.inside.start import JOB
 
-    return is_chief()
+    return is_chief(JOB)

@@ -87,6 +87,12 @@ def ends(workers):
             ["a1:20000", "a3:20000", "login:20000"],
             0,
         ),
+        (
+            {"SLURM_STEP_NUM_TASKS": "3", "SLURM_PROCID": "2"}
+            | {"SLURM_STEP_NODELIST": "gpu09", "SLURM_STEP_TASKS_PER_NODE": "3"},
+            ["127.0.0.1:20000", "127.0.0.1:20001", "127.0.0.1:20002"],
+            2,
+        ),
     ],
 )
 def test_tf_config_is_built_from_the_scheduler(cpu, environ, peers, rank):

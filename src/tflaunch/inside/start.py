@@ -1,4 +1,7 @@
-"""Arming a Python process of the job, before any of the user's code. Nothing here imports TensorFlow."""
+"""Arming a Python process of the job, before any of the user's code. Nothing here imports TensorFlow.
+
+docs/development.md explains the order of the hooks.
+"""
 
 from __future__ import annotations
 
@@ -7,55 +10,56 @@ import os
 from collections.abc import Iterator
 from types import ModuleType
 
-from tflaunch.inside import state, visibility
-from tflaunch.inside.imports import around_import
-from tflaunch.protocol import cuda
-from tflaunch.protocol.errors import SpecError
+from tflaunch.inside.devices import visibility
+from tflaunch.inside.job import Job
+from tflaunch.inside.runtime import seeds
+from tflaunch.protocol.errors import TflaunchError
 from tflaunch.protocol.handoff import Handoff, read_handoff
+
+JOB = Job()
 
 
 def arm() -> None:
     """Called by tflaunch.pth, by boot/sitecustomize.py, or by both."""
-    if not state.armed and (plan := read_handoff(os.environ)):
-        state.take_over_failures()
+    if JOB.armed_pid is not None:
+        return
+    try:
+        plan = read_handoff(os.environ)
+    except TflaunchError as error:
+        JOB.fail(error)
+    if plan:
+        JOB.notices.take_over_failures()
         adopt(plan)
 
 
-def adopt(plan: Handoff) -> None:
-    from tflaunch.inside import settings
-
-    state.plan = plan
-    if not state.armed:
-        state.armed = True
-        visibility.guard()
-        around_import("tensorflow", _importing_tensorflow)
-        around_import("keras", _sparing_the_collector)
-    visibility.adopt_inherited()
-    settings.install()
+def adopt(plan: Handoff, job: Job = JOB) -> None:
+    """Follow this plan from now on. `configure()` may replace the one that the process started with."""
+    job.plan = plan
+    if job.armed_pid is None:
+        job.armed_pid = os.getpid()
+        visibility.guard(job)
+    visibility.adopt_inherited(job)
+    seeds.install(job)
+    job.imports.around("tensorflow", _prepare_for_tensorflow, job)
+    for library in ("tensorflow", "keras", "tf_keras"):
+        job.imports.after(library, _apply_features, job)
 
 
 @contextlib.contextmanager
-def _importing_tensorflow(module: ModuleType) -> Iterator[None]:
-    from tflaunch.inside import cache, devices, hooks, noise, strategies
+def _prepare_for_tensorflow(job: Job, module: ModuleType) -> Iterator[None]:
+    from tflaunch.inside.devices import presence
+    from tflaunch.inside.runtime import cache, log_level
 
-    if module.__file__ is None:  # A stray folder named tensorflow, and no TensorFlow.
+    if module.__file__:
+        site = os.path.dirname(os.path.dirname(module.__file__))
+        presence.check_libraries(job, site)
+        cache.enable(job, site)
+    with log_level.without_information_lines(job.plan):
         yield
-        return
-    site = os.path.dirname(os.path.dirname(module.__file__))
-    if visibility.cards and (problem := cuda.library_problem(site)):
-        devices.give_up_or_fall_back(problem)
-    versions = cuda.installed_versions(site)
-    try:
-        hooks.install(versions)
-    except SpecError as error:
-        state.fail(error)
-    cache.enable(versions)
-    with noise.without_information_lines(), _sparing_the_collector(module):
-        yield
-    strategies.enter_script_scope()
 
 
-def _sparing_the_collector(_: ModuleType) -> contextlib.AbstractContextManager[None]:
-    from tflaunch.inside.collector import sparing_imported_objects
+def _apply_features(job: Job, library: ModuleType) -> None:
+    from tflaunch.inside import features
 
-    return sparing_imported_objects()
+    if hasattr(library, "__version__"):  # Not a stray folder of that name.
+        features.apply_to(job, library)

@@ -11,7 +11,8 @@ from typing import Any
 import yaml
 
 from tflaunch.host.leases import HeldLease
-from tflaunch.inside import private, start
+from tflaunch.inside import start
+from tflaunch.inside.compat.tensorflow import has_looked_for_devices
 from tflaunch.launch.acquire import acquire
 from tflaunch.launch.environment import handoff_for, worker_variables
 from tflaunch.launch.job import announce
@@ -35,7 +36,7 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
     spec = loaded.spec
     if _applied and _applied[0] == spec:  # A notebook's cell, run again.
         return _applied[1]
-    if _applied or _tensorflow_has_looked():
+    if _applied or has_looked_for_devices():
         reason = "another spec is already applied" if _applied else "TensorFlow has already looked for its GPUs"
         raise UsageError(f"configure() comes too late: {reason}", "restart the kernel, and call it first")
     environ = dict(os.environ)
@@ -70,9 +71,3 @@ def _load(source: str | os.PathLike[str] | Mapping[str, Any] | None, profile: st
     return load_spec(
         SpecOptions(None, profile, document=parse(text.encode(), "configure()", numbered=False)), os.environ
     )
-
-
-def _tensorflow_has_looked() -> bool:
-    if "tensorflow" not in sys.modules:
-        return False
-    return getattr(private.CURRENT_CONTEXT.get()(), "_physical_devices", None) is not None

@@ -95,6 +95,8 @@ def _from_indexed_job(environ: Mapping[str, str], count: int) -> Cluster:
 def _from_slurm(environ: Mapping[str, str]) -> Cluster:
     try:
         nodes = _expand_hosts(environ["SLURM_STEP_NODELIST"])
+        if len(nodes) == 1:  # Workers on loopback close their ports to other machines.
+            nodes = ["127.0.0.1"]
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ["SLURM_STEP_TASKS_PER_NODE"])
         tasks = [int(count) for count, times in runs for _ in range(int(times or 1))]
         # Ports follow the job's number, so that two jobs on one node rarely want the same.

@@ -40,7 +40,7 @@ def tensorflow_site() -> str | None:
 
 def installed_versions(site: str) -> dict[str, str]:
     """The distributions in a folder, by the names of their metadata folders, which is far quicker than reading them."""
-    names = (name.removesuffix(".dist-info") for name in os.listdir(site) if name.endswith(".dist-info"))
+    names = (name.rpartition(".")[0] for name in os.listdir(site) if name.endswith(".dist-info"))
     return {name.lower().replace("_", "-"): version for name, _, version in (n.partition("-") for n in names)}
 
 

@@ -118,6 +118,29 @@ def test_the_script_cannot_turn_growth_off(machine):
     assert mixed.taken_mib(2) <= 16
 
 
+def test_with_growth_off_a_script_can_try_it_and_is_told_when_it_is_too_late(machine):
+    mixed = machine("mixed4")
+    body = """
+        settings, (gpu,) = tf.config.experimental, tf.config.list_physical_devices("GPU")
+
+        def is_open():
+            was = settings.get_memory_growth(gpu)
+            try:
+                settings.set_memory_growth(gpu, not was)
+                settings.set_memory_growth(gpu, was)
+            except RuntimeError:
+                return True
+            return False
+
+        print(settings.get_memory_growth(gpu), is_open(), settings.get_memory_growth(gpu))
+        use()
+        print(is_open())
+    """
+    finished = run(mixed, "gpus: [0]\nmemory: {growth: false}", body)
+    assert (finished.stdout, notices(finished)) == ("None False None\nTrue\n", [])
+    assert mixed.taken_mib(0) > 10_000
+
+
 def test_the_scripts_variables_may_turn_growth_on_but_not_escape_the_limit(machine):
     mixed = machine("mixed4")
     before = "import os; os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH='true', TF_GPU_ALLOCATOR='cuda_malloc')"

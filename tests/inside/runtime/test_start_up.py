@@ -1,9 +1,9 @@
-"""What makes a start quick and quiet must change nothing else."""
+"""The quiet start and the kernel cache, which must change nothing else."""
 
 import pytest
 
 from tests.simulator import card
-from tflaunch.inside import cache, state
+from tflaunch.inside.runtime import cache
 from tflaunch.protocol.handoff import Handoff
 
 COMPILE = """
@@ -36,7 +36,6 @@ def test_files_held_by_cycles_are_flushed_and_real_warnings_show(cpu):
     assert finished.stdout == "None True None\n"
     assert [(cpu.dir / name).read_text() for name in ("early", "dropped", "late")] == ["kept"] * 3
     assert "did not fully read the dataset being cached" in finished.stderr
-    assert "cuInit" not in finished.stderr
     assert "optimized to use available CPU instructions" not in finished.stderr
 
 
@@ -56,7 +55,7 @@ def test_a_log_level_that_the_user_sets_stands(cpu):
         "job.py",
         "import os; os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '0'); import tensorflow as tf; tf.constant(1)",
     )
-    assert "cuInit" in cpu.tflaunch("run", "job.py").stderr
+    assert "optimized to use available CPU instructions" in cpu.tflaunch("run", "job.py").stderr
 
 
 def test_jobs_share_a_cache_and_a_later_one_reads_it(cpu):
@@ -71,7 +70,8 @@ def test_jobs_share_a_cache_and_a_later_one_reads_it(cpu):
 
 def test_the_key_follows_the_driver_and_the_card(machine):
     def hardware(lines, **environ):
-        show = "from tflaunch.inside import cache; print(cache._key({}))"
+        show = "from tflaunch.inside import start; from tflaunch.inside.runtime.cache import key_for; "
+        show += "print(key_for(start.JOB.plan, {}))"
         return machine(lines).tflaunch("run", "--", "python", "-c", show, env=environ).stdout
 
     same = [hardware([card(0)]), hardware([card(1)])]
@@ -81,7 +81,8 @@ def test_the_key_follows_the_driver_and_the_card(machine):
 
 
 @pytest.mark.parametrize("library", ["tensorflow", "nvidia-cudnn-cu12"])
-def test_the_key_follows_the_libraries(monkeypatch, library):
-    monkeypatch.setattr(state, "plan", Handoff([], {}, {}))
-    versions = {"tensorflow": "1", "nvidia-cudnn-cu12": "1"}
-    assert cache._key(versions) == cache._key(versions | {"rich": "2"}) != cache._key(versions | {library: "2"})
+def test_the_key_follows_the_libraries(library):
+    def key(others):
+        return cache.key_for(Handoff([], {}, {}), {"tensorflow": "1", "nvidia-cudnn-cu12": "1"} | others)
+
+    assert key({}) == key({"rich": "2"}) != key({library: "2"})

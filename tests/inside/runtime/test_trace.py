@@ -2,7 +2,8 @@
 
 import re
 
-from tflaunch.inside import private, trace
+from tflaunch.inside.compat.tensorflow import PROFILE_FORMAT
+from tflaunch.inside.runtime import trace
 
 FIT = """
 import keras, numpy as np
@@ -34,7 +35,7 @@ def test_a_trace_that_cannot_be_written_does_not_end_the_training(cpu):
 
 def test_an_operation_that_a_gpu_ran_is_not_listed():
     # Made by hand in the profiler's format, as the simulated driver runs no kernels.
-    space = private.PROFILE.get()()
+    space = PROFILE_FORMAT.get()()
     host, gpu = space.planes.add(name="/host:CPU"), space.planes.add(name="/device:GPU:0")
     for number, label in enumerate(["dense/MatMul:MatMul", "decode:DecodeJpeg", "Iterator::Map", "$job.py:3 main"]):
         host.event_metadata[number].name = label

@@ -6,13 +6,13 @@ Any Python at all may read this file, so it keeps to syntax that all of them kno
 import os
 import sys
 
-OLDEST_PYTHON = (3, 11)
+OLDEST_PYTHON = (3, 8)
 boot = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != boot]
 sys.path_importer_cache.pop(boot, None)
 
 if sys.version_info < OLDEST_PYTHON:
-    sys.stderr.write("tflaunch: " + sys.executable + " is too old for more than the cards and growth\n")
+    sys.stderr.write("tflaunch: " + sys.executable + " is older than Python 3.8: it gets only the GPUs and growth\n")
 elif "TFLAUNCH_PLAN" in os.environ and "tflaunch.inside.start" not in sys.modules:
     import importlib.util
 

@@ -1,0 +1,1 @@
+"""The only code that knows a version or a private name of TensorFlow or Keras."""

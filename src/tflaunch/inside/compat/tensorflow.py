@@ -1,0 +1,162 @@
+"""Every private name of TensorFlow that tflaunch relies on. Importing this does not import TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tflaunch.inside.compat.protocols import Context, Device, MirroredStorage, Storage, Strategy
+from tflaunch.inside.compat.target import Target
+
+_CONTEXT = "tensorflow.python.eager.context"
+CURRENT_CONTEXT = Target(f"{_CONTEXT}:context", parameters="")
+EAGER_MODE = Target(f"{_CONTEXT}:eager_mode", parameters="")
+LIST_PHYSICAL_DEVICES = Target(f"{_CONTEXT}:Context._initialize_physical_devices", parameters="self")
+START_RUNTIME = Target(f"{_CONTEXT}:Context.ensure_initialized", parameters="self")
+CONTEXT_CONFIG = Target(f"{_CONTEXT}:Context.config", parameters="self")
+SET_GROWTH = Target(f"{_CONTEXT}:Context.set_memory_growth", parameters="self dev enable")
+SET_VISIBLE = Target(f"{_CONTEXT}:Context.set_visible_devices", parameters="self devices")
+SET_LOGICAL = Target(f"{_CONTEXT}:Context.set_logical_device_configuration", parameters="self dev virtual_devices")
+GET_LOGICAL = Target(f"{_CONTEXT}:Context.get_logical_device_configuration", parameters="self dev")
+PHYSICAL_DEVICES = Target(f"{_CONTEXT}:Context._physical_devices", on_instances=True)
+GROWTH_BY_DEVICE = Target(f"{_CONTEXT}:Context._memory_growth_map", on_instances=True)
+RUNTIME_HANDLE = Target(f"{_CONTEXT}:Context._context_handle", on_instances=True)
+GLOBAL_SEED = Target(f"{_CONTEXT}:Context._seed", on_instances=True)
+OPERATION_SEEDS = Target(f"{_CONTEXT}:Context._rng", on_instances=True)
+
+NEW_SESSION = Target("tensorflow.python.client.session:BaseSession.__init__", parameters="self target graph config")
+LIST_LOCAL_DEVICES = Target("tensorflow.python.client.device_lib:list_local_devices", parameters="session_config")
+NEW_GRAPPLER_CLUSTER = Target("tensorflow.python.grappler.cluster:Cluster.__init__", parameters="self")
+MAKE_SERVER_DEF = Target("tensorflow.python.training.server_lib:_make_server_def", parameters="")
+NEW_SERVER = Target("tensorflow:distribute.Server.__init__", parameters="self")
+TAPE_GRADIENT = Target("tensorflow:GradientTape.gradient", parameters="self target sources")
+V1_APPLY_GRADIENTS = Target("tensorflow:compat.v1.train.Optimizer.apply_gradients", parameters="self")
+DATASET_SEED = Target("tensorflow.python.data.util.random_seed:get_seed", parameters="seed")
+PROFILE_FORMAT = Target(
+    *(f"tensorflow.{part}.profiler.protobuf.xplane_pb2:XSpace" for part in ("tsl", "core")),
+)
+
+_DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
+_COLLECTIVE = "tensorflow.python.distribute.collective_all_reduce_strategy:CollectiveAllReduceExtended"
+NEW_STRATEGY = Target(f"{_DISTRIBUTE}:StrategyBase.__init__", parameters="self")
+DEFAULT_STRATEGY = Target(f"{_DISTRIBUTE}:_DefaultDistributionStrategy")
+JOIN_CLUSTER = Target(f"{_COLLECTIVE}._initialize_multi_worker", parameters="self cluster_resolver")
+WORKER_DEVICES = Target(f"{_COLLECTIVE}._initialize_local_devices", parameters="self cluster_resolver worker_device")
+UPDATE_WITHOUT_STRATEGY = Target(
+    f"{_DISTRIBUTE}:_DefaultDistributionExtended._update", parameters="self var fn args kwargs"
+)
+PUSH_THREAD_MODE = Target(f"{_DISTRIBUTE}:_push_per_thread_mode", parameters="context")
+POP_THREAD_MODE = Target(f"{_DISTRIBUTE}:_pop_per_thread_mode", parameters="")
+MODE_WITHOUT_STRATEGY = Target(f"{_DISTRIBUTE}:_get_default_replica_mode", parameters="")
+MIRRORED_VARIABLE = Target("tensorflow.python.distribute.values:MirroredVariable")
+READ_ONLY_INPUTS = Target(
+    "tensorflow.python.framework.auto_control_deps_utils:get_read_only_resource_input_indices_graph",
+    parameters="func_graph",
+)
+FOR_REPLICAS = (PUSH_THREAD_MODE, POP_THREAD_MODE, MODE_WITHOUT_STRATEGY, MIRRORED_VARIABLE, READ_ONLY_INPUTS)
+FOR_RANDOM_STATE = (CURRENT_CONTEXT, GLOBAL_SEED, OPERATION_SEEDS)
+
+# An unknown flag in TF_XLA_FLAGS aborts the process, and there is no way to ask which ones a release has.
+FIRST_WITH_READ_ONLY_XLA_CACHE = (2, 15)
+
+
+def current_context() -> Context:
+    context: Context = CURRENT_CONTEXT.get()()
+    return context
+
+
+def has_looked_for_devices() -> bool:
+    """Whether CUDA has read CUDA_VISIBLE_DEVICES. If that cannot be told, it may have."""
+    if "tensorflow" not in sys.modules:
+        return False
+    if CURRENT_CONTEXT.probe(called=True) or PHYSICAL_DEVICES.probe(called=False):
+        return True
+    return vars(current_context())["_physical_devices"] is not None
+
+
+def physical_gpus(context: Context) -> list[Device]:
+    """Those that TensorFlow has found, without asking it to look."""
+    return [device for device in vars(context)["_physical_devices"] if device.device_type == "GPU"]
+
+
+def has_started(context: Context) -> bool:
+    return vars(context)["_context_handle"] is not None
+
+
+def show_growth(context: Context, gpus: Sequence[Device], enabled: bool | None) -> None:
+    """Set what `get_memory_growth` answers, without the checks of `set_memory_growth`."""
+    vars(context)["_memory_growth_map"].update(dict.fromkeys(gpus, enabled))
+
+
+def has_global_seed() -> bool:
+    return vars(current_context())["_seed"] is not None
+
+
+def operation_seeds() -> random.Random | None:
+    """The generator that seeds eager operations, or None if there is no global seed."""
+    return vars(current_context())["_rng"] if has_global_seed() else None
+
+
+def is_default(strategy: Strategy) -> bool:
+    return isinstance(strategy, DEFAULT_STRATEGY.get())
+
+
+def is_multi_worker(strategy: Strategy) -> bool:
+    distribute = sys.modules["tensorflow"].distribute
+    kinds = (distribute.MultiWorkerMirroredStrategy, distribute.experimental.MultiWorkerMirroredStrategy)
+    return isinstance(strategy, kinds)
+
+
+@contextlib.contextmanager
+def without_strategy() -> Iterator[None]:
+    """Within this, the thread runs as if it were outside any strategy."""
+    PUSH_THREAD_MODE.get()(MODE_WITHOUT_STRATEGY.get()())
+    try:
+        yield
+    finally:
+        POP_THREAD_MODE.get()()
+
+
+def written_variables(graph: Any) -> set[int]:
+    """The ids of the tf.Variables that a traced function changes."""
+    read_only = set(READ_ONLY_INPUTS.get()(graph))
+    first = len(graph.inputs) - len(graph.external_captures)
+    handles = {id(handle) for index, handle in enumerate(graph.external_captures, first) if index not in read_only}
+    return {id(variable) for variable in graph.variables if id(variable.handle) in handles}
+
+
+def mirror(strategy: Strategy, original: Storage, copies: Sequence[Storage]) -> MirroredStorage:
+    """A mirrored variable whose first copy is `original`, which stays an ordinary variable to everything else."""
+    aggregation = sys.modules["tensorflow"].VariableAggregation.NONE
+    mirrored: MirroredStorage = _mirror_class()(strategy, [original, *copies], aggregation)
+    for holder in (original, original.handle):
+        vars(holder).pop("_distributed_container", None)
+    return mirrored
+
+
+@functools.lru_cache(maxsize=None)
+def _mirror_class() -> type:
+    class Mirror(MIRRORED_VARIABLE.get()):  # type: ignore[misc]
+        """Adds the conversions that callbacks expect of an ordinary variable."""
+
+        def __int__(self) -> int:
+            return int(self.numpy())
+
+        def __float__(self) -> float:
+            return float(self.numpy())
+
+        def __array__(self, dtype: object = None, copy: bool | None = None) -> object:
+            return self.values[0].__array__(dtype)
+
+    return Mirror
+
+
+def update_mirror_directly(
+    _: object, update: Callable[..., object], extended: object, var: object, fn: Any, args: Any, kwargs: Any
+) -> object:
+    """Keras's averaging writes through the default strategy, which a mirrored variable mistakes for its own."""
+    return fn(var, *args, **kwargs) if isinstance(var, _mirror_class()) else update(extended, var, fn, args, kwargs)

@@ -1,0 +1,1 @@
+"""Keeping the process to the job's GPUs and memory limits."""

@@ -1,0 +1,65 @@
+"""Which features apply to a library that has just been imported, and in what order."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+from tflaunch.inside import patches
+from tflaunch.inside.job import Job
+from tflaunch.protocol import releases
+
+
+def apply_to(job: Job, library: ModuleType) -> None:
+    if library.__name__ == "tensorflow":
+        _apply_to_tensorflow(job, library)
+    elif "tensorflow" in sys.modules:
+        # TensorFlow may be importing Keras right now, and its own features come first.
+        job.imports.after("tensorflow", _apply_to_keras, job, library)
+    else:
+        _apply_to_keras(job, library)
+
+
+def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
+    from tflaunch.inside.cluster import joining
+    from tflaunch.inside.devices import context, presence
+    from tflaunch.inside.replicas import idle, strategy
+    from tflaunch.inside.runtime import settings, trace
+
+    _mention_if_untested(job, "TensorFlow", tensorflow, releases.TENSORFLOW)
+    joining.claim_membership(job)
+    devices = (presence.GPU_CHECK, context.GROWTH, context.LIMITS, context.CPU_DEVICES)
+    strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER)
+    patches.apply(job, *devices, *strategies, trace.PROFILE, settings.DATASET_SEEDS)
+    settings.configure_tensorflow(job, tensorflow)
+    strategy.enter_script_scope(job)
+
+
+def _apply_to_keras(job: Job, keras: ModuleType, _: ModuleType | None = None) -> None:
+    from tflaunch.inside.loops import unsupported
+    from tflaunch.inside.runtime import settings
+
+    if releases.release_of(keras.__version__) < (3,):
+        patches.apply(job, settings.keras2_precision(keras.__name__), *unsupported.for_keras2(keras.__name__))
+        return
+    _mention_if_untested(job, "Keras", keras, releases.KERAS)
+    patches.apply(job, settings.KERAS3_PRECISION)
+    if keras.config.backend() != "tensorflow":
+        unsupported.note_other_backend(job, keras.config.backend())
+        return
+    from tflaunch.inside.cluster import saving
+    from tflaunch.inside.loops import intercept
+
+    # Finding every name does not prove that an untested Keras gives the same numbers on replicas.
+    distribution = intercept.DISTRIBUTED_FIT if releases.KERAS.covers(keras.__version__) else unsupported.UNTESTED_FIT
+    loops = (intercept.CHECKPOINTS, intercept.TRACED_FIT, distribution)
+    patches.apply(job, *loops, intercept.FIT_UNDER_OWN_STRATEGY, saving.ATOMIC_SAVES)
+
+
+def _mention_if_untested(job: Job, name: str, library: ModuleType, tested: releases.Tested) -> None:
+    if not tested.covers(library.__version__) and not job.is_helper_process():
+        job.notice(
+            f"{name} {library.__version__} is outside the tested releases ({tested}), "
+            "so each feature is checked before it is used",
+            warning=False,
+        )

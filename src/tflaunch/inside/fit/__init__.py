@@ -1,1 +1,0 @@
-"""Keras `fit`: spread over the replicas, saved at each epoch, and resumed."""

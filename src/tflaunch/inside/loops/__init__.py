@@ -1,0 +1,1 @@
+"""Taking part in Keras's `fit`, `evaluate` and `predict`. Keras still runs its own loop."""

@@ -1,0 +1,79 @@
+"""Saying what is not applied to a Keras that tflaunch cannot distribute or resume."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+
+from tflaunch.inside.compat import keras2, keras3
+from tflaunch.inside.compat import tensorflow as compat
+from tflaunch.inside.compat.model import Mode
+from tflaunch.inside.compat.protocols import Model, Nest
+from tflaunch.inside.compat.target import Target
+from tflaunch.inside.job import Job, ScriptStrategy
+from tflaunch.inside.notices import script_place
+from tflaunch.inside.patches import Feature, Patch
+from tflaunch.protocol import releases
+from tflaunch.protocol.errors import SpecError
+
+
+def _fit_on_one_device(package: str, job: Job, fit: Callable[[Model], Nest], model: Model) -> Nest:
+    from tflaunch.inside.replicas import idle  # It imports TensorFlow, which Keras on JAX does without.
+
+    if compat.is_default(model.distribute_strategy) and job.strategies.script is not ScriptStrategy.JOINED_CLUSTER:
+        cause = f"tflaunch does not distribute the fit of {package} {sys.modules[package].__version__}"
+        fix = f"use Keras {releases.KERAS}, or build the model under tflaunch.strategy().scope()"
+        # tf-keras is installed beside a Keras that the strategy does apply to.
+        if job.plan.strategy_named and package == "keras":
+            job.fail(SpecError(f"{script_place()}: {cause}, and the spec asks for {job.plan.strategy}", fix))
+        idle.on_one_device(job, cause, fix)
+    with idle.reported_by_fit(job):
+        return fit(model)
+
+
+def _undistributed(fit: Target, package: str) -> Feature:
+    return Feature(
+        "noticing a fit that leaves devices idle",
+        lambda plan: plan.strategy != "none",
+        (Patch(fit, functools.partial(_fit_on_one_device, package)),),
+        (compat.DEFAULT_STRATEGY,),
+        required=lambda plan: plan.strategy_named or plan.strategy == "multi_worker",
+    )
+
+
+UNTESTED_FIT = _undistributed(keras3.LOOPS[Mode.TRAIN], "keras")
+
+
+@functools.lru_cache(maxsize=None)
+def for_keras2(package: str) -> tuple[Feature, ...]:
+    checkpoints = Feature(
+        "checkpoint.dir",
+        lambda plan: plan.checkpoint_dir,
+        required=lambda plan: package == "keras",
+        check=lambda: f"it does not cover {'Keras 2' if package == 'keras' else 'tf-keras'}'s fit",
+    )
+    return checkpoints, _undistributed(keras2.fit(package), package)
+
+
+def note_other_backend(job: Job, backend: str) -> None:
+    plan = job.plan
+    fix = "set KERAS_BACKEND=tensorflow"
+    cause = f"Keras runs on {backend}, not on TensorFlow"
+    if plan.strategy == "multi_worker":
+        job.fail(SpecError(f"{cause}, so each worker would train a model of its own", f"{fix}, or `strategy: none`"))
+    settings = {
+        f"strategy {plan.strategy}": plan.strategy != "none",
+        "checkpoint.dir": plan.checkpoint_dir,
+        "memory.limit": plan.limits_mib,
+        "memory.growth": plan.uuids and plan.growth,
+        "the check that it has the GPUs": plan.uuids,
+        "runtime.cpu_devices": plan.cpu_devices > 1,
+        "runtime.deterministic": plan.deterministic,
+        f"runtime.seed for {backend}'s own generator": plan.seed is not None and backend == "torch",
+        "runtime.threads": plan.threads,
+        "runtime.cache": plan.cache_dir,
+        "--trace": plan.trace_dir,
+    }
+    if unapplied := [name for name, used in settings.items() if used]:
+        job.notice(f"warning: {cause}, so these are not applied to it: {', '.join(unapplied)}; to have them, {fix}")

@@ -1,0 +1,68 @@
+"""Speaking to the user from inside the job, and ending the job with an error."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+from tflaunch.protocol.errors import GpuUnavailable, TflaunchError
+from tflaunch.protocol.messages import report_error, say
+
+# A pool replaces a child that exits and never ends, so a child that must end the job tells its parent.
+GIVE_UP_SIGNAL = signal.SIGRTMAX - 3
+LIBRARY_MODULES = ("tflaunch", "tensorflow", "keras", "tf_keras", "os", "importlib", "collections", "contextlib")
+
+
+class Notices:
+    """Says each thing once, on the standard error that the process started with."""
+
+    def __init__(self) -> None:
+        self._stream = 2
+        self._said: set[str] = set()
+
+    def take_over_failures(self) -> None:
+        """Prepare to be heard once a test runner has captured standard error, and to hear of a child's failure."""
+        with contextlib.suppress(OSError):
+            self._stream = fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 100)
+        signal.signal(GIVE_UP_SIGNAL, _child_gave_up)
+
+    def say_once(self, text: str, topic: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            say(text, self._stream)
+
+    def exit_with(self, error: TflaunchError) -> NoReturn:
+        """End the process in a way that no `except` swallows."""
+        report_error(error, self._stream)
+        _exit(error.status)
+
+
+def script_place() -> str:
+    """The file and line of the user's code that led here."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARY_MODULES:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the command"
+
+
+def _child_gave_up(number: int, frame: FrameType | None) -> None:
+    _exit(GpuUnavailable.status)
+
+
+def _exit(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        parent = multiprocessing.parent_process()
+        with contextlib.suppress(OSError):
+            if parent and status == GpuUnavailable.status:
+                os.kill(parent.pid, GIVE_UP_SIGNAL)
+        for child in multiprocessing.active_children():
+            child.kill()
+    os._exit(status)

@@ -1,0 +1,1 @@
+"""Saving a fit at the end of each epoch, and resuming it."""

@@ -1,0 +1,1 @@
+"""The spec's `runtime` keys, and `--trace`."""

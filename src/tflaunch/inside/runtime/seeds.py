@@ -1,0 +1,60 @@
+"""The seeds of Python and NumPy, each set as its module is imported, so that the script's own calls win.
+
+Without `runtime.seed`, a job may still have a shared seed: workers must shuffle and split their data alike, and so must
+a run and the one that resumes it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import ModuleType
+
+from tflaunch.inside.job import Job
+
+GENERATORS = ("random", "numpy.random")
+
+
+class SharedSeed:
+    def __init__(self) -> None:
+        self.in_use = False
+        # The `seed` function of each generator that the script has not seeded itself.
+        self.generators: dict[str, Callable[..., None]] = {}
+        self.datasets = itertools.count(1)
+
+    def stop(self) -> None:
+        """For a script with its own strategy, which may count on each worker drawing other numbers."""
+        self.in_use = False
+        while self.generators:
+            self.generators.popitem()[1](None)
+
+
+def fixed_seed(job: Job) -> int | None:
+    """The seed for every generator. Deterministic kernels refuse to run without one."""
+    wanted = job.plan.seed is not None or job.plan.deterministic
+    # A pool of loaders with one seed would all draw the same "random" numbers.
+    return job.plan.seed or 0 if wanted and not job.is_helper_process() else None
+
+
+def install(job: Job) -> None:
+    fixed = fixed_seed(job) is not None
+    job.state(SharedSeed).in_use = not fixed and job.plan.shared_seed is not None and not job.is_helper_process()
+    for name in GENERATORS if fixed or job.state(SharedSeed).in_use else ():
+        job.imports.after(name, _seed, job)
+
+
+def _seed(job: Job, generator: ModuleType) -> None:
+    shared, seed = job.state(SharedSeed), generator.seed
+    if (fixed := fixed_seed(job)) is not None:
+        seed(fixed)
+    elif shared.in_use:
+        seed(job.plan.shared_seed)
+        shared.generators[generator.__name__] = seed
+
+        @functools.wraps(seed)
+        def seeded_by_script(*args: object, **kwargs: object) -> None:
+            shared.generators.pop(generator.__name__, None)
+            seed(*args, **kwargs)
+
+        vars(generator)["seed"] = seeded_by_script

@@ -1,0 +1,36 @@
+"""Cutting a batch into the replicas' pieces."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tflaunch.inside.replicas import batches
+from tflaunch.inside.replicas.batches import Batch
+
+
+@pytest.mark.parametrize(("rows", "replicas"), [(8, 2), (11, 2), (7, 3), (3, 3)])
+def test_the_pieces_hold_each_row_once_and_weigh_by_their_rows(rows, replicas):
+    dense = tf.range(1, rows + 1)[:, None]
+    batch = ({"dense": dense, "sparse": tf.sparse.from_dense(dense)}, None)
+    pieces = [batches.piece_of(batch, replica, replicas, split=True) for replica in range(replicas)]
+    inputs = [piece.data[0] for piece in pieces]
+    np.testing.assert_array_equal(tf.concat([each["dense"] for each in inputs], 0), dense)
+    np.testing.assert_array_equal(tf.concat([tf.sparse.to_dense(each["sparse"]) for each in inputs], 0), dense)
+    assert [float(piece.share) for piece in pieces] == pytest.approx([len(each["dense"]) / rows for each in inputs])
+
+
+def test_of_a_batch_that_is_not_split_only_the_first_replica_counts():
+    batch = (tf.ones((1, 2)),)
+    pieces = [batches.piece_of(batch, replica, 2, split=False) for replica in range(2)]
+    assert [(piece.data is batch, piece.share) for piece in pieces] == [(True, 1), (True, 0)]
+
+
+def test_rows_are_known_only_where_the_parts_agree():
+    four = tf.ones((4, 2))
+    assert [Batch((four, other)).rows for other in (four, None, tf.ones(3), tf.ones(()))] == [4, 4, None, None]
+
+
+def test_the_fingerprint_is_of_the_targets_where_there_are_some():
+    ones, zeros = tf.ones(2), tf.zeros(2)
+    assert batches.fingerprint((ones, ones)) == batches.fingerprint((zeros, ones)) != batches.fingerprint((ones, zeros))
+    assert batches.fingerprint((ones,)) != batches.fingerprint((zeros,))
