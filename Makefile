@@ -6,16 +6,20 @@ PYTEST := $(BIN)/pytest --ignore tests/containers --ignore tests/hardware
 # The CUDA wheels are several GB, so only a machine with an NVIDIA driver gets them.
 FLAVOR ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
 
-.PHONY: run test test-slow test-gpu lint bench lock
+.PHONY: run test test-slow test-full test-gpu lint bench lock
 
 run: $(VENV)/.$(FLAVOR) $(VENV)/.app $(VENV)/.tflaunch
 	$(BIN)/tflaunch run --profile laptop app/train.py $(ARGS)
 
 test: $(VENV)/.dev $(VENV)/.tflaunch
-	$(PYTEST) -n auto --maxprocesses 8 -m "not slow" $(ARGS)
+	$(PYTEST) -n auto --maxprocesses 8 -m "not slow and not full" $(ARGS)
 
 test-slow: $(VENV)/.dev $(VENV)/.tflaunch
-	$(PYTEST) -n auto --maxprocesses 8 --dist loadgroup -m slow $(ARGS)
+	$(PYTEST) -n auto --maxprocesses 8 --dist loadgroup -m "slow and not full" $(ARGS)
+
+test-full: $(VENV)/.dev $(VENV)/.tflaunch
+	$(PYTEST) -n auto --maxprocesses 8 --dist loadgroup -m full $(ARGS)
+	$(BIN)/pytest tests/containers -m full $(ARGS) || [ $$? = 5 ]
 
 test-gpu: $(VENV)/.dev $(VENV)/.cuda $(VENV)/.tflaunch
 	TFLAUNCH_TEST_GPUS=1 $(BIN)/pytest tests/hardware $(ARGS)

@@ -17,8 +17,8 @@ class Tested(NamedTuple):
         return " to ".join(dict.fromkeys(".".join(map(str, release)) for release in self))
 
 
-TENSORFLOW = Tested((2, 22), (2, 22))
-KERAS = Tested((3, 16), (3, 16))
+TENSORFLOW = Tested((2, 10), (2, 22))
+KERAS = Tested((3, 5), (3, 16))
 
 
 def release_of(version: str) -> tuple[int, ...]:
