@@ -21,6 +21,7 @@ TIMEOUT = 240
 FOREIGN_PREFIXES = (
     *("CUDA_", "NVIDIA_", "NCCL_", "TF_", "XLA_", "KERAS_", "TFLAUNCH_", "FAKEGPU_"),
     *("SLURM_", "KUBERNETES_", "JOB_COMPLETION_", "GITHUB_", "DOCKER_", "PYTEST_", "LD_LIBRARY_PATH"),
+    *("VIRTUAL_ENV", "CONDA_"),
     # One would hide a missing flush, and the other would have every command compile tflaunch anew.
     *("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"),
 )

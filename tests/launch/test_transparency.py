@@ -163,12 +163,14 @@ def test_an_interpreter_without_tflaunch_keeps_the_limit(machine):
 
 def test_debug_logs_each_decision(machine):
     mixed = machine("mixed4")
-    mixed.write("devices.yaml", "gpus: [2]")
+    mixed.write("devices.yaml", "gpus: [2]\nenv: {TOKEN: hunter2}")
     said = mixed.tflaunch("run", "--", "true", env={"TFLAUNCH_DEBUG": "1"}).stderr
+    assert ("TOKEN" in said, "hunter2" in said, '"strategy":"none"' in said) == (True, False, True)
     for decision in ("spec: devices.yaml", "taking GPU 2", "passing over GPU 0: not in device_ids", "lease ", "exec /"):
         assert f"tflaunch: debug: {decision}" in said
     command = "run", "--report", "out", "--", "sh", "-c", "kill $PPID; exec sleep 100"
     said = mixed.tflaunch(*command, env={"TFLAUNCH_DEBUG": "1"}).stderr
     assert "sh, for a report\n" in said
     assert "debug: signal 15: passing it on to" in said
+    assert "debug: the job was stopped or has failed, status 143" in said
     assert "debug" not in mixed.tflaunch(*command, env={"TFLAUNCH_DEBUG": "0"}).stderr

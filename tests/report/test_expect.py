@@ -9,13 +9,13 @@ from tests.simulator import card
 
 
 def expecting(m, path, *options, **env):
-    return m.tflaunch("run", "-q", "--expect", path, *options, "--", "echo", "started", env=env)
+    return m.tflaunch("run", "-q", "--expect", path, *options, "--", "python", "-c", "print('started')", env=env)
 
 
 @pytest.fixture
 def recorded(machine):
     m = machine([card(0), card(1)])
-    m.tflaunch("run", "--gpus", "device=0", "--report", ".", "--", "true", check=True)
+    m.tflaunch("run", "--gpus", "device=0", "--report", ".", "--", "python", "-c", "", check=True)
     return m
 
 

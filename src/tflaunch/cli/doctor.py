@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import click
 
-from tflaunch.cli.options import print_json, spec_options
+from tflaunch.cli.options import print_json, python_option, spec_options
 from tflaunch.doctor.examine import ANSWER_S, DEEP_S, examine, status_of
 from tflaunch.doctor.finding import Finding
 from tflaunch.protocol.messages import counted
@@ -17,6 +17,7 @@ COLORS = {"ok": "green", "note": "cyan", "unchecked": None, "warning": "yellow",
 
 @click.command("doctor")
 @spec_options
+@python_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--deep", is_flag=True, help="Also run a convolution, an XLA function and an all-reduce.")
 @click.option(
@@ -25,13 +26,13 @@ COLORS = {"ok": "green", "note": "cyan", "unchecked": None, "warning": "yellow",
     metavar="SECONDS",
     help=f"How long to wait for each answer: by default {ANSWER_S:g}, and {DEEP_S:g} for all of --deep.",
 )
-def command(options: SpecOptions, as_json: bool, deep: bool, timeout: float | None) -> int:
+def command(options: SpecOptions, python: str | None, as_json: bool, deep: bool, timeout: float | None) -> int:
     """Say why TensorFlow can't use the GPUs, and how to fix it."""
     if as_json:
-        findings = list(examine(options, deep, timeout))
+        findings = list(examine(options, deep, timeout, python))
         print_json({"version": 1, "findings": findings})
     else:
-        findings = _print_as_found(examine(options, deep, timeout))
+        findings = _print_as_found(examine(options, deep, timeout, python))
         click.echo(f"\n{_summary(findings, deep)}")
     return status_of(findings)
 

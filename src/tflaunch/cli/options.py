@@ -12,6 +12,12 @@ import msgspec
 
 from tflaunch.spec.load import SpecOptions
 
+python_option = click.option(
+    "--python",
+    metavar="PATH",
+    help="The job's Python: a name, a path or an environment's folder. It needs no tflaunch.",
+)
+
 
 def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add --spec, --profile, --gpus and --set, and pass them on as the argument `options`."""

@@ -5,7 +5,7 @@ import os
 import click
 from msgspec.structs import replace
 
-from tflaunch.cli.options import spec_options
+from tflaunch.cli.options import python_option, spec_options
 from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
 from tflaunch.protocol.errors import UsageError
@@ -25,7 +25,7 @@ class _RunCommand(click.Command):
                 break
             end += 1 + (args[end] in take_a_value)
         rest = super().parse_args(ctx, args[:end])
-        ctx.params["target"] = Target(tuple(args[end:]))
+        ctx.params["target"] = Target(tuple(args[end:]), ctx.params.pop("python", None))
         return rest
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
@@ -34,6 +34,7 @@ class _RunCommand(click.Command):
 
 @click.command("run", cls=_RunCommand)
 @spec_options
+@python_option
 @click.option("--image", metavar="IMAGE", help="Run in a container of this image.")
 @click.option("--report", metavar="DIR", help="Write run.json and report.html here.")
 @click.option("--expect", metavar="FILE", help="Refuse a machine that differs from this run.json.")
@@ -57,6 +58,10 @@ def command(
     loaded = replace(loaded, spec=replace(spec, report=record))
     if not image:
         return run_job(loaded, target, quiet=quiet, trace=trace)
+    if target.python is not None:
+        raise UsageError(
+            "--python does not work with --image", "name the interpreter in the command: `-- PATH train.py`"
+        )
     if trace:
         raise UsageError("--trace does not work with --image", "run `tflaunch run --trace` inside the container")
     from tflaunch.launch.container import run_in_image

@@ -49,9 +49,12 @@ def check_deep(facts: Facts, plan: Plan | TflaunchError, timeout: float) -> Iter
         why = "the job cannot start now" if facts.site else "this Python has no TensorFlow"
         yield unchecked("deep", f"the computations with known answers: {why}")
         return
+    if facts.python.interpreter and not facts.python.interpreter.has_hook:
+        yield unchecked("deep", "the computations with known answers: tflaunch cannot run in this Python")
+        return
     if not plan.gpus:
         yield unchecked("deep", "computing on a GPU: the job gets none, so what follows ran on logical CPUs")
-    steps, returncode, complaint = _run(_spec_for(facts.loaded.spec, plan), timeout)
+    steps, returncode, complaint = _run(_spec_for(facts.loaded.spec, plan), facts.python.target.python, timeout)
     stopped = f"gives no answer in {timeout:g}s" if returncode is None else ending(returncode)
     if not steps and returncode == TryLater.status:
         yield unchecked("deep", f"the computations with known answers: {complaint}")
@@ -78,13 +81,14 @@ def _spec_for(spec: Spec, plan: Plan) -> Spec:
     )
 
 
-def _run(spec: Spec, timeout: float) -> tuple[list[_Step], int | None, str]:
+def _run(spec: Spec, python: str | None, timeout: float) -> tuple[list[_Step], int | None, str]:
     """The steps begun, the status or None at the deadline, and the end of standard error."""
     environ = {name: value for name, value in os.environ.items() if name not in (*SPEC_VARIABLES, *CLUSTER_VARIABLES)}
+    options = ["--spec", "/dev/stdin", *(["--python", python] if python else [])]
     # Files, not pipes: a process that is stuck in the driver keeps a pipe open even when it is killed.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(
-            [sys.executable, "-m", "tflaunch", "run", "--quiet", "--spec", "/dev/stdin", PROGRAM],
+            [sys.executable, "-m", "tflaunch", "run", "--quiet", *options, PROGRAM],
             env=environ,
             stdin=subprocess.PIPE,
             stdout=output,

@@ -14,6 +14,7 @@ from tflaunch.doctor.facts import gather
 from tflaunch.doctor.finding import Finding
 from tflaunch.doctor.job import BAD_SPEC, check_job, plan_for
 from tflaunch.doctor.libraries import check_libraries, check_tensorflow
+from tflaunch.doctor.python import check_python
 from tflaunch.doctor.resources import check_resources
 from tflaunch.doctor.toolkit import check_toolkit
 from tflaunch.doctor.variables import check_variables
@@ -24,12 +25,13 @@ ANSWER_S = 60.0
 DEEP_S = 600.0
 
 
-def examine(options: SpecOptions, deep: bool, timeout: float | None) -> Iterator[Finding]:
-    facts = gather(options, timeout or ANSWER_S)
+def examine(options: SpecOptions, deep: bool, timeout: float | None, python: str | None = None) -> Iterator[Finding]:
+    facts = gather(options, timeout or ANSWER_S, python)
     plan = plan_for(facts)
     checks = {
         "driver": check_driver(facts),
         "cards": check_cards(facts),
+        "python": check_python(facts, plan),
         "tensorflow": check_tensorflow(facts),
         "libraries": check_libraries(facts),
         "compiler": check_compiler(facts),

@@ -11,7 +11,8 @@ from tflaunch.doctor.isolation import NoAnswer, isolated
 from tflaunch.doctor.loader import LIBRARIES, Library, Loaded, load
 from tflaunch.host.model import Fault, Gpu, Host
 from tflaunch.host.read import read_host
-from tflaunch.protocol import cuda
+from tflaunch.launch.job_python import JobPython, job_python
+from tflaunch.launch.target import Target
 from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.load import LoadedSpec, SpecOptions, load_spec
 from tflaunch.spec.model import Spec
@@ -24,6 +25,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     spec_error: SpecError | None
     # As the job would have it, with the spec's `env` laid over.
     environ: Mapping[str, str]
+    python: JobPython
     site: str | None
     libraries: dict[Library, Loaded | NoAnswer]
     timeout: float
@@ -38,18 +40,20 @@ class Facts(Struct, frozen=True, kw_only=True):
         return found.version if isinstance(found, Loaded) else ()
 
 
-def gather(options: SpecOptions, timeout: float) -> Facts:
+def gather(options: SpecOptions, timeout: float, typed_python: str | None) -> Facts:
     try:
         loaded, spec_error = load_spec(options, os.environ), None
     except SpecError as error:
         loaded, spec_error = LoadedSpec(Spec()), error
-    environ = {**os.environ, **loaded.spec.env}
-    site = cuda.tensorflow_site()
+    python = job_python(Target(("-",), typed_python), loaded.spec.env, os.environ)
+    environ = python.environ | loaded.spec.env
+    site = python.interpreter.site if python.interpreter else None
     return Facts(
         host=_read_host(timeout),
         loaded=loaded,
         spec_error=spec_error,
         environ=environ,
+        python=python,
         site=site,
         libraries={library: load(library, site, environ, timeout) for library in LIBRARIES} if site else {},
         timeout=timeout,

@@ -10,6 +10,7 @@ from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, error, note, ok, unchecked, warning
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.launch.acquire import with_rivals
+from tflaunch.launch.limitations import as_applied, refuse_old_python
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import banner
 from tflaunch.plan.make import make_plan
@@ -26,9 +27,11 @@ def plan_for(facts: Facts) -> Plan | TflaunchError:
     # Shared memory has its own check.
     host = replace(with_rivals(facts.host, facts.environ), shm_mib=None)
     try:
-        plan = make_plan(facts.loaded, host, facts.environ, find_cluster(facts.loaded, facts.environ))
+        cluster = find_cluster(facts.loaded, facts.environ)
+        refuse_old_python(facts.loaded, cluster, facts.python.interpreter)
+        plan = make_plan(facts.loaded, host, facts.environ, cluster)
         if expected := facts.loaded.spec.report.expect:
-            check_expected(expected, facts.loaded, plan, host)
+            check_expected(expected, facts.loaded, plan, host, facts.python.versions())
     except TflaunchError as problem:
         return problem
     return plan
@@ -37,7 +40,7 @@ def plan_for(facts: Facts) -> Plan | TflaunchError:
 def check_job(facts: Facts, plan: Plan | TflaunchError) -> Iterator[Finding]:
     fault = facts.host.fault
     if isinstance(plan, Plan):
-        yield ok("plan", "\n".join(banner(plan, facts.loaded)))
+        yield ok("plan", "\n".join(banner(*as_applied(plan, facts.loaded, facts.python.interpreter))))
         fell_back = fault and fault.code == NO_DRIVER
         yield from (warning("plan_warning", text) for text in (facts.loaded.warnings if fell_back else plan.warnings))
     elif isinstance(plan, SpecError):

@@ -49,7 +49,10 @@ def adopt(plan: Handoff, job: Job = JOB) -> None:
 def _prepare_for_tensorflow(job: Job, module: ModuleType) -> Iterator[None]:
     from tflaunch.inside.devices import presence
     from tflaunch.inside.runtime import cache, log_level
+    from tflaunch.protocol import software
 
+    if difference := software.log_and_compare(job.plan):
+        job.fail(difference)
     if module.__file__:
         site = os.path.dirname(os.path.dirname(module.__file__))
         presence.check_libraries(job, site)

@@ -11,6 +11,7 @@ from tflaunch.plan.cluster import Cluster
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import PLAN_VARIABLE, VISIBLE_VARIABLE, Handoff
+from tflaunch.protocol.messages import debug
 from tflaunch.spec.model import Spec
 
 BOOT_FOLDER = str(Path(__file__).parent.parent / "inside" / "boot")
@@ -42,15 +43,19 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
     )
 
 
+def with_boot_folder(environ: Mapping[str, str]) -> str:
+    """The PYTHONPATH that starts tflaunch in an interpreter where it is not installed."""
+    paths = environ.get("PYTHONPATH", "")
+    return paths if BOOT_FOLDER in paths.split(os.pathsep) else os.pathsep.join(filter(None, [BOOT_FOLDER, paths]))
+
+
 def worker_variables(
     plan: Plan, handoff: Handoff, cluster: Cluster | None, lease: HeldLease | None, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """The variables to lay over `environ`."""
     variables = plan.env | {VISIBLE_VARIABLE: ",".join(handoff.uuids), PLAN_VARIABLE: handoff.encode()}
     inherited = {**environ, **plan.env}
-    paths = inherited.get("PYTHONPATH", "")
-    if BOOT_FOLDER not in paths.split(os.pathsep):
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT_FOLDER, paths]))
+    variables["PYTHONPATH"] = with_boot_folder(inherited)
     if handoff.shared_seed is not None and "PYTHONHASHSEED" not in inherited:
         # A vocabulary built from a set would otherwise come out in another order in each process.
         variables["PYTHONHASHSEED"] = str(handoff.shared_seed)
@@ -62,4 +67,6 @@ def worker_variables(
         direct = inherited.get("no_grpc_proxy") or inherited.get("no_proxy")
         hosts = dict.fromkeys(peer.rpartition(":")[0].strip("[]") for peer in cluster.peers)
         variables["no_grpc_proxy"] = ",".join(filter(None, [direct, *hosts]))
+    # The spec's `env` may hold secrets, so only the names are logged.
+    debug(f"worker {handoff.rank} gets the variables {', '.join(variables)}; its plan is {handoff.encode()}")
     return variables

@@ -7,6 +7,8 @@ import signal
 
 from tflaunch.launch.acquire import acquire
 from tflaunch.launch.environment import handoff_for, worker_variables
+from tflaunch.launch.job_python import JobPython, job_python
+from tflaunch.launch.limitations import as_applied, refuse_old_python
 from tflaunch.launch.target import Target, start_failure
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import banner
@@ -21,25 +23,25 @@ from tflaunch.spec.load import LoadedSpec
 
 def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | None) -> int:
     """Become the user's program or, where something must outlive it, watch over it and return its status."""
-    spec, environ = loaded.spec, dict(os.environ)
-    program_environ = environ | spec.env
-    executable = target.executable(program_environ)
-    # Another interpreter's libraries are checked inside it, as it imports TensorFlow.
-    own_libraries = target.uses_this_interpreter(program_environ) and not (
-        spec.env.keys() & {"LD_LIBRARY_PATH", "PYTHONPATH"}
-    )
-    site = cuda.tensorflow_site() if own_libraries else None
+    spec, python = loaded.spec, choose_python(loaded, target)
+    target, environ = python.target, python.environ
+    executable = target.executable(environ | spec.env)
     cluster = find_cluster(loaded, environ)
-    grant = acquire(loaded, environ, target.description, cluster, lambda: cuda.library_problem(site))
+    refuse_old_python(loaded, cluster, python.interpreter)
+    grant = acquire(loaded, environ, target.description, cluster, lambda: cuda.library_problem(python.checkable_site))
     plan, lease, host = grant
-    if spec.report.expect:
-        check_expected(spec.report.expect, loaded, plan, host)
-    announce(plan, loaded, quiet=quiet)
-    if (limitation := target.limitation(program_environ)) and not quiet:
-        say(limitation)
+    versions = python.versions() if spec.report.dir or spec.report.expect else None
+    unchecked = check_expected(spec.report.expect, loaded, plan, host, versions) if spec.report.expect else None
+    applied, applied_spec = as_applied(plan, loaded, python.interpreter, trace)
+    announce(applied, applied_spec, quiet=quiet)
+    if not python.interpreter and not quiet:
+        say(f"{target.description} gets the cards and growth only; limits and strategies reach the Python it starts")
+        if unchecked:
+            say(f"the versions in {spec.report.expect} are compared when that Python imports TensorFlow")
 
+    trace_dir = trace and expand_path(trace)
     handoffs = [
-        handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=trace and expand_path(trace))
+        handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=trace_dir, expected_versions=unchecked)
         for worker in range(plan.local_workers)
     ]
     outer = read_handoff(environ)
@@ -53,9 +55,19 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
         debug(f"staying as the parent of {executable}, for {reasons}")
         from tflaunch.launch.parent import run_as_parent
 
-        return run_as_parent(loaded, grant, handoffs, target, environ)
+        return run_as_parent(loaded, grant._replace(plan=applied), handoffs, target, environ, versions)
     debug(f"exec {executable}, as nothing has to outlive it")
     return _become(executable, target.command, environ | worker_variables(plan, handoffs[0], cluster, lease, environ))
+
+
+def choose_python(loaded: LoadedSpec, target: Target) -> JobPython:
+    """The warning comes first, as the wrong environment is a likely cause of any error that follows."""
+    python = job_python(target, loaded.spec.env, os.environ)
+    if warning := python.environment_warning():
+        say(f"warning: {'; '.join(warning)}")
+    elif target.is_python and target.python is None and python.interpreter and not python.interpreter.site:
+        say("warning: the launcher's own Python has no TensorFlow; name your project's environment with --python")
+    return python
 
 
 def announce(plan: Plan, loaded: LoadedSpec, *, quiet: bool) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tflaunch.plan.cluster import Cluster
 from tflaunch.protocol.handoff import Handoff
-from tflaunch.protocol.messages import say
+from tflaunch.protocol.messages import debug, say
 from tflaunch.protocol.peers import Peers
 
 
@@ -27,6 +27,7 @@ def meet(cluster: Cluster | None, handoff: Handoff, run: Run) -> tuple[Peers | N
     """Wait for the cluster's other launchers, unless an outer run has. Returns the links, and the chief's run."""
     if not cluster or not cluster.peers[1:] or handoff.peers:
         return None, run
+    debug(f"meeting {', '.join(cluster.peers)} as worker {cluster.rank}")
     if not handoff.quiet:
         say(f"waiting up to {handoff.peer_timeout:g}s for the other workers")
     peers = Peers(cluster.peers, cluster.rank, handoff.peer_timeout, "launch")

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import socket
+import tempfile
 from collections.abc import Iterator
 
 from tflaunch.launch.acquire import Grant
@@ -18,13 +19,20 @@ from tflaunch.launch.target import Target
 from tflaunch.plan.cluster import Cluster, cluster_of
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import Handoff
+from tflaunch.protocol.messages import debug
 from tflaunch.report.recorder import Recorder
 from tflaunch.spec.load import LoadedSpec
 
 
 def run_as_parent(
-    loaded: LoadedSpec, grant: Grant, handoffs: list[Handoff], target: Target, environ: dict[str, str]
+    loaded: LoadedSpec,
+    grant: Grant,
+    handoffs: list[Handoff],
+    target: Target,
+    environ: dict[str, str],
+    versions: dict[str, str] | None,
 ) -> int:
+    """`versions` are those of the job's Python, or None if that is not known before it starts."""
     spec, plan, first = loaded.spec, grant.plan, handoffs[0]
     rank = plan.cluster.rank if plan.cluster else 0
     # A closed standard stream's number must not go to a pipe or socket. The job does not inherit these.
@@ -41,17 +49,24 @@ def run_as_parent(
         peers, run = meet(plan.cluster, first, run)
         clusters = stack.enter_context(_local_clusters(plan.local_workers)) if len(handoffs) > 1 else [plan.cluster]
 
+        versions_log = None
+        if spec.report.dir and versions is None:
+            with contextlib.suppress(OSError):
+                versions_log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="tflaunch-versions-")).name
+
         environments = []
         for handoff, cluster in zip(handoffs, clusters, strict=True):
             if checkpoints:
                 handoff = handoff._replace(checkpoint_dir=folder, fit_ledger=checkpoints.ledger(run.number))
-            handoff = with_rank_and_seed(handoff, cluster, run.seed)
+            handoff = with_rank_and_seed(handoff, cluster, run.seed)._replace(versions_log=versions_log)
             environments.append(environ | worker_variables(plan, handoff, cluster, grant.lease, environ))
 
         recorder = None
         if spec.report.dir:
             reports = expand_path(os.path.join(spec.report.dir, f"worker-{rank}" if rank else ""))
-            recorder = Recorder(reports, loaded, plan, grant.host, target.command, environments[0])
+            recorder = Recorder(
+                reports, loaded, plan, grant.host, target.command, environments[0], versions, versions_log
+            )
         signals = SignalRelay(lambda: checkpoints.mark_stopping(run.number) if checkpoints else None)
         supervisor = Supervisor(target.command, environments, peers, signals)
         if recorder:
@@ -60,7 +75,10 @@ def run_as_parent(
         if recorder:
             recorder.finish(shell_status(code))
         # A script that catches SIGTERM and exits 0 has been stopped, not finished.
-        if checkpoints and rank == 0 and code == 0 and not signals.told_to_end:
+        finished = code == 0 and not signals.told_to_end
+        debug(f"the job {'has finished' if finished else 'was stopped or has failed'}, status {shell_status(code)}")
+        if checkpoints and rank == 0 and finished:
+            debug(f"removing this run's checkpoints from {folder}")
             checkpoints.clear(run.number)
     supervisor.finish_output()
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):

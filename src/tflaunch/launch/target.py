@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -13,15 +14,19 @@ from msgspec import Struct
 
 from tflaunch.protocol.errors import CommandNotFound, NotExecutable, TflaunchError
 
+PYTHON_NAME = re.compile(r"(python|pypy)[\d.]*[dmt]?")
+
 
 class Target(Struct, frozen=True):
     """`arguments` are the words after `tflaunch run`'s options: `train.py …`, `-m MODULE …` or `-- COMMAND …`."""
 
     arguments: tuple[str, ...]
+    # The interpreter that --python names.
+    python: str | None = None
 
     @property
     def script(self) -> Path | None:
-        """The file that the launcher's interpreter is to run. Without `--`, any other word is a command."""
+        """The file that Python is to run. Without `--`, any other word is a command."""
         if not self.arguments or self.arguments[0] in ("-m", "--", "-"):
             return None
         path = Path(self.arguments[0])
@@ -36,7 +41,7 @@ class Target(Struct, frozen=True):
     @property
     def command(self) -> list[str]:
         if self.is_python:
-            return [sys.executable, *self.arguments]
+            return [self.python or sys.executable, *self.arguments]
         return list(self.arguments[self.arguments[:1] == ("--",) :])
 
     @property
@@ -50,45 +55,47 @@ class Target(Struct, frozen=True):
         if self.script and not os.path.exists(self.script):
             raise CommandNotFound(f"{self.script}: no such file")
         name = self.command[0]
-        if path := shutil.which(name, path=os.pathsep.join(os.get_exec_path(environ))):
+        if path := _which(name, environ):
             return path
         if "/" in name and os.path.exists(name):
             raise NotExecutable(f"{name}: not executable")
         raise CommandNotFound(f"{name}: command not found")
 
-    def uses_this_interpreter(self, environ: Mapping[str, str]) -> bool:
-        """Whether it will import the launcher's own TensorFlow, as `pytest` in the same environment does."""
-        if self.is_python:
-            return True
-        program = self.executable(environ)
-        interpreter = program if self._names_python else _first_line(Path(program)).removeprefix("#!").strip()
-        return os.path.basename(interpreter).startswith("python") and (
-            os.path.dirname(os.path.abspath(interpreter)) == os.path.dirname(sys.executable)
-        )
-
-    def limitation(self, environ: Mapping[str, str]) -> str | None:
-        """What to tell the user where only the environment reaches the command."""
-        command = self.command
-        if self.is_python:
-            return None
-        if self._names_python:
-            flags = command[1 : next((n for n, word in enumerate(command) if n and word[:1] != "-"), len(command))]
-            if not any(flag[:2] != "--" and "S" in flag for flag in flags):
-                return None
-            return "`python -S` gets the cards and growth only: limits and strategies need Python's site hook"
-        if "python" in _first_line(Path(self.executable(environ))):
-            return None
-        return f"{self.description} gets the cards and growth only; limits and strategies reach the Python it starts"
-
     @property
-    def _names_python(self) -> bool:
-        return os.path.basename(self.command[0]).startswith("python")
+    def names_python(self) -> bool:
+        return bool(PYTHON_NAME.fullmatch(os.path.basename(self.command[0])))
+
+    def interpreter_command(self, environ: Mapping[str, str]) -> list[str] | None:
+        """The Python that the command is, or that its #! line names, with the options that change what it imports."""
+        line = _first_line(Path(self.executable(environ)))
+        words = self.command if self.names_python else re.sub(r"^#!\s*(\S*/env\s+(-S\s*)?)?", "", line).split()
+        if not words or not PYTHON_NAME.fullmatch(os.path.basename(words[0])):
+            return None
+        program = _which(words[0], environ)
+        return [program, *_import_options(words[1:])] if program else None
 
 
 def start_failure(name: str, error: OSError) -> TflaunchError:
     if isinstance(error, FileNotFoundError):
         return CommandNotFound(f"{name}: its interpreter was not found", "check its #! line, and its line endings")
     return NotExecutable(f"{name}: {error.strerror}")
+
+
+def _which(name: str, environ: Mapping[str, str]) -> str | None:
+    return shutil.which(name, path=os.pathsep.join(os.get_exec_path(environ)))
+
+
+def _import_options(arguments: list[str]) -> list[str]:
+    """-E, -I, -s and -S, where they stand among Python's own options."""
+    options, words = [], iter(arguments)
+    while found := re.fullmatch(r"-(?=\w)([^cmWX]*)(.?)(.*)", next(words, ""), re.DOTALL):
+        flags, takes_value, value = found.groups()
+        options += [f"-{flag}" for flag in flags if flag in "EIsS"]
+        if takes_value in ("c", "m"):
+            break
+        if takes_value and not value:
+            next(words, "")
+    return options
 
 
 def _first_line(path: Path) -> str:

@@ -46,6 +46,9 @@ class Handoff(NamedTuple):
     rank: int = 0
     peer_timeout: float = 0.0
     shared_seed: Optional[int] = None
+    # Where the launcher cannot know the job's Python: a file to list its versions in, and those that it must have.
+    versions_log: Optional[str] = None
+    expected_versions: Optional[Dict[str, str]] = None
 
     def within(self, outer: "Handoff") -> "Handoff":
         """This plan as part of the job that `outer` began: in the same cluster, and with the same checkpoints."""

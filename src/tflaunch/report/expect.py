@@ -13,7 +13,8 @@ from tflaunch.host.model import Host
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.errors import GpuUnavailable, SpecError
 from tflaunch.protocol.files import expand_path
-from tflaunch.report.versions import software_versions
+from tflaunch.protocol.software import EXPECT_FIX, differences
+from tflaunch.protocol.version import __version__
 from tflaunch.spec.load import LoadedSpec
 
 MAX_RECORD_BYTES = 16 << 20
@@ -32,24 +33,23 @@ class _Expected(Struct):
     versions: dict[str, str] = {}
 
 
-def check_expected(path: str, loaded: LoadedSpec, plan: Plan, host: Host) -> None:
-    expected = _read(path, loaded)
-    here = software_versions()
-    pairs: dict[str, tuple[Any, Any]] = {}
-    if expected.gpus is not msgspec.UNSET:
-        pairs["cards"] = (_models(card.name for card in expected.gpus), _models(gpu.name for gpu in plan.gpus))
+def check_expected(
+    path: str, loaded: LoadedSpec, plan: Plan, host: Host, versions: dict[str, str] | None
+) -> dict[str, str]:
+    """Raise if anything differs. With the job's `versions` unknown, returns those that its Python must still check."""
+    record = _read(path, loaded)
+    expected = {}
+    if record.gpus is not msgspec.UNSET:
+        expected["cards"] = _models(card.name for card in record.gpus)
     # A run on the CPU owes nothing to the driver.
-    if expected.driver_version and expected.gpus != []:
-        pairs["driver"] = (expected.driver_version, host.driver_version)
-    pairs |= {name: (version, here.get(name)) for name, version in expected.versions.items()}
-    lines = [
-        f"\n  {what}: expected {then}, found {now or 'none'}" for what, (then, now) in pairs.items() if then != now
-    ]
-    if lines:
-        raise GpuUnavailable(
-            f"this machine differs from the one in {path}:{''.join(lines)}",
-            "use a machine that matches; to accept this one, record a run with --report and expect that",
-        )
+    if record.driver_version and record.gpus != []:
+        expected["driver"] = record.driver_version
+    unchecked = {name: version for name, version in record.versions.items() if not versions and name != "tflaunch"}
+    expected |= {name: version for name, version in record.versions.items() if name not in unchecked}
+    here = {"cards": _models(gpu.name for gpu in plan.gpus), "driver": host.driver_version or ""}
+    if lines := differences(expected, here | (versions or {"tflaunch": __version__})):
+        raise GpuUnavailable(f"this machine differs from the one in {path}:{lines}", EXPECT_FIX)
+    return unchecked
 
 
 def _models(names: Iterable[str]) -> str:

@@ -22,13 +22,14 @@ from tflaunch.host.model import Host
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.messages import say
+from tflaunch.protocol.software import logged_versions
+from tflaunch.protocol.version import __version__
 from tflaunch.report import sampler
 from tflaunch.report.history import History
 from tflaunch.report.model import RunRecord
 from tflaunch.report.page import html_page
 from tflaunch.report.redact import Redactor
 from tflaunch.report.summary import duration, markdown_summary
-from tflaunch.report.versions import software_versions
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.section import as_document
 
@@ -47,8 +48,18 @@ class Recorder:
     """One thread does all the work, so that a disk that never answers holds up nobody else."""
 
     def __init__(
-        self, directory: str, loaded: LoadedSpec, plan: Plan, host: Host, command: list[str], environ: Mapping[str, str]
+        self,
+        directory: str,
+        loaded: LoadedSpec,
+        plan: Plan,
+        host: Host,
+        command: list[str],
+        environ: Mapping[str, str],
+        versions: dict[str, str] | None,
+        versions_log: str | None,
     ) -> None:
+        """Without `versions`, the record has those that the job's processes write to `versions_log`."""
+        self._versions, self._versions_log = versions, versions_log
         self._directory = Path(directory)
         self._environ = {**environ, **plan.env}
         self._loaded, self._plan, self._host, self._command = loaded, plan, host, command
@@ -146,7 +157,7 @@ class Recorder:
             seed=spec.runtime.seed,
             driver_version=self._host.driver_version,
             cuda_version=self._host.cuda_version,
-            versions=software_versions(),
+            versions={},
             environment=redact.variables(chosen),
             notes=tuple(map(redact.text, self._plan.warnings)),
         )
@@ -160,8 +171,13 @@ class Recorder:
         stopped = self._sampler is not None and self._sampler.returncode not in (None, -signal.SIGKILL)
         if self._histories and (stopped or seconds - self._last_reading > SILENCE_S):
             notes.append(f"the driver gave no readings after {duration(self._last_reading)}")
+        seen = [self._versions] if self._versions else logged_versions(self._versions_log or os.devnull)
+        if len(seen) > 1:
+            notes.append("the job used several Python environments, so only the versions that they share are listed")
+        first = seen[0] if seen else {"tflaunch": __version__}
+        versions = {name: version for name, version in first.items() if all(each.get(name) == version for each in seen)}
         gpus = tuple(history.record() for history in self._histories)
-        return replace(record, seconds=round(seconds, 2), gpus=gpus, notes=(*record.notes, *notes))
+        return replace(record, seconds=round(seconds, 2), gpus=gpus, versions=versions, notes=(*record.notes, *notes))
 
     def _save(self, record: RunRecord) -> None:
         with self._never_failing(f"the report in {self._directory}"):

@@ -1,0 +1,60 @@
+"""The versions that decide a run's numbers, as run.json lists them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+
+from tflaunch.protocol.cuda import installed_versions
+from tflaunch.protocol.errors import GpuUnavailable
+from tflaunch.protocol.handoff import Handoff
+from tflaunch.protocol.version import __version__
+
+DECISIVE = re.compile(
+    r"(intel-)?tensorflow(-cpu|-gpu|-rocm|-aarch64|-cpu-aws)?|tf-nightly(-cpu|-gpu)?|(tf-)?keras(-nightly)?|numpy"
+    r"|nvidia-(?!ml-py).*"
+)
+# conda's CUDA libraries are not Python distributions.
+CONDA_CUDA = re.compile(r"(cudatoolkit|cuda-version|cuda-cudart|libcublas|(?:lib)?cudnn|nccl)-(\d[^-]*)-[^-]+\.json")
+EXPECT_FIX = "use a machine that matches; to accept this one, record a run with --report and expect that"
+
+
+def versions_of(python: str, path: list[str], base_prefix: str) -> dict[str, str]:
+    """What a Python of this version, sys.path and sys.base_prefix would use."""
+    found: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        packages = map(CONDA_CUDA.fullmatch, os.listdir(os.path.join(base_prefix, "conda-meta")))
+        found.update((package[1], package[2]) for package in packages if package)
+    for folder in reversed(path):
+        with contextlib.suppress(OSError):
+            found.update(item for item in installed_versions(folder).items() if DECISIVE.fullmatch(item[0]))
+    return {"python": python, "tflaunch": __version__, **dict(sorted(found.items()))}
+
+
+def own_versions() -> dict[str, str]:
+    return versions_of(sys.version.split()[0], sys.path, sys.base_prefix)
+
+
+def differences(expected: dict[str, str], found: dict[str, str]) -> str:
+    """A line for each entry that is not as expected."""
+    changed = (name for name in expected if expected[name] != found.get(name))
+    return "".join(f"\n  {name}: expected {expected[name]}, found {found.get(name) or 'none'}" for name in changed)
+
+
+def log_and_compare(plan: Handoff) -> GpuUnavailable | None:
+    """Called as a process imports TensorFlow, for a job whose Python the launcher could not know, such as `sh -c`."""
+    if plan.versions_log:
+        with contextlib.suppress(OSError), open(os.open(plan.versions_log, os.O_WRONLY | os.O_APPEND), "w") as log:
+            log.write(json.dumps(own_versions()) + "\n")
+    if plan.expected_versions and (lines := differences(plan.expected_versions, own_versions())):
+        return GpuUnavailable(f"{sys.executable} differs from the Python in the expected record:{lines}", EXPECT_FIX)
+    return None
+
+
+def logged_versions(log: str) -> list[dict[str, str]]:
+    with contextlib.suppress(OSError, ValueError), open(log) as lines:
+        return [json.loads(line) for line in dict.fromkeys(lines)]
+    return []
