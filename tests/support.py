@@ -133,6 +133,11 @@ class Machine:
             # The loader stops at a file that it cannot read, and so never reaches the real one.
             (self.libraries / name).touch()
 
+    def keep_libraries_of(self, release):
+        """Leave only the CUDA libraries that a TensorFlow such as "2.17" loads. At first there are those of all."""
+        for name in set(simulator.LIBRARIES) - set(simulator.libraries_for(release)):
+            self.remove_library(name)
+
     def _events(self):
         index_of = {uuid: index for index, uuid in self._uuids.items()}
         lines = self.ledger.read_text().splitlines() if self.ledger.exists() else []

@@ -32,17 +32,29 @@ from pathlib import Path
 SOURCE = Path(__file__).parent
 HOSTS = SOURCE / "hosts"
 HOOK = "nvidia-container-runtime-hook"
-CUDA_LIBRARIES = (
-    "libcublas.so.12",
-    "libcublasLt.so.12",
-    "libcudnn.so.9",
-    "libcufft.so.11",
-    "libcupti.so.12",
-    "libcusolver.so.11",
-    "libcusparse.so.12",
-    "libnccl.so.2",
-)
-LIBRARIES = ("libcuda.so.1", "libcudart.so.12", "libnvidia-ml.so.1", *CUDA_LIBRARIES)
+DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
+
+
+def _files(**suffixes):
+    return tuple(f"lib{name}.so.{suffix}" for name, suffix in suffixes.items())
+
+
+_CUDA_11 = _files(cudart="11.0", cublas=11, cublasLt=11, cufft=10, curand=10, cusolver=11, cusparse=11)
+_CUDA_12 = _files(cudart=12, cublas=12, cublasLt=12, cufft=11, cusolver=11, cusparse=12, cupti=12, nccl=2)
+# The CUDA libraries that each release of TensorFlow loads, from that release on.
+LIBRARIES_SINCE = {
+    (2, 10): (*_CUDA_11, *_files(cudnn=8, cupti="11.2")),
+    (2, 12): (*_CUDA_11, *_files(cudnn=8, cupti="11.8")),
+    (2, 15): (*_CUDA_12, *_files(cudnn=8)),
+    (2, 18): (*_CUDA_12, *_files(cudnn=9)),
+}
+LIBRARIES = tuple(dict.fromkeys(sum(LIBRARIES_SINCE.values(), DRIVER_LIBRARIES)))
+
+
+def libraries_for(release):
+    """The driver's libraries, and those that a TensorFlow such as "2.17" loads."""
+    wanted = tuple(map(int, re.findall(r"\d+", release)[:2]))
+    return DRIVER_LIBRARIES + LIBRARIES_SINCE[max(since for since in LIBRARIES_SINCE if since <= wanted)]
 
 
 def build(directory):
@@ -55,15 +67,24 @@ def build(directory):
     written = set(re.findall(r"\bnvml[A-Z]\w+", (SOURCE / "nvml.c").read_text()))
     (out / "unsupported.h").write_text("".join(f"UNSUPPORTED({name})\n" for name in sorted(named - written)))
 
-    first, *others = CUDA_LIBRARIES
-    for source, library in [("cuda.c", "libcuda.so.1"), ("nvml.c", "libnvidia-ml.so.1"), ("libraries.c", first)]:
-        gcc = ["gcc", "-std=gnu17", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{out}"]
+    def compile_to(library, source, *flags):
+        gcc = ["gcc", "-std=gnu17", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{out}", *flags]
         subprocess.run([*gcc, SOURCE / source, "-o", out / library], check=True)
-    for library in others:
-        shutil.copy(out / first, out / library)
-    # The runtime shares the driver's state, so it is the same object under another name.
-    (out / "libcudart.so.12").unlink(missing_ok=True)
-    (out / "libcudart.so.12").symlink_to("libcuda.so.1")
+
+    compiled = {
+        "libcuda.so.1": ["cuda.c"],
+        "libnvidia-ml.so.1": ["nvml.c"],
+        "libcudnn.so.9": ["libraries.c", '-DCUDNN="9.10.2"'],
+        "libcudnn.so.8": ["libraries.c", '-DCUDNN="8.9.7"'],
+    }
+    for library, arguments in compiled.items():
+        compile_to(library, *arguments)
+    for library in set(LIBRARIES) - set(compiled):
+        (out / library).unlink(missing_ok=True)
+        if library.startswith("libcudart"):  # The runtime shares the driver's state, so it is the same object.
+            (out / library).symlink_to("libcuda.so.1")
+        else:
+            shutil.copy(out / "libcudnn.so.9", out / library)
     shutil.copy(SOURCE / HOOK, out)
     return out
 

@@ -13,9 +13,10 @@ static int property(const char *version, int which, int *out) {
 VERSION(cublasGetProperty, "12.9.1")
 VERSION(cublasLtGetProperty, "12.9.1")
 VERSION(cufftGetProperty, "11.4.1")
+VERSION(curandGetProperty, "10.3.10")
 VERSION(cusolverGetProperty, "11.7.5")
 VERSION(cusparseGetProperty, "12.5.10")
-VERSION(cudnnGetProperty, getenv("FAKEGPU_CUDNN") ?: "9.10.2")
+VERSION(cudnnGetProperty, getenv("FAKEGPU_CUDNN") ?: CUDNN)
 
 int ncclGetVersion(int *out) { *out = 23207; return 0; }
 int cuptiGetVersion(int *out) { *out = 28; return 0; }
