@@ -4,6 +4,7 @@ import json
 import subprocess
 
 from tests.namespaces import after_mounts
+from tests.protocol.copies import copy_of_tensorflow
 from tests.support import BIN
 
 # Whatever the real machine has in these places is out of sight.
@@ -52,9 +53,7 @@ class Bench:
 
     def tensorflow(self, distribution):
         """Put another TensorFlow, which doctor reads and never imports, ahead of the real one."""
-        self.m.write("site/tensorflow/__init__.py", "raise SystemExit('doctor imported TensorFlow')")
-        self.m.write(f"site/{distribution}.dist-info/METADATA", "")
-        self.set(PYTHONPATH=self.m.dir / "site")
+        self.set(PYTHONPATH=copy_of_tensorflow(self.m, distribution))
 
     def pci_card(self, module):
         device = "/sys/bus/pci/devices/0000:01:00.0"

@@ -11,6 +11,7 @@ from tests.simulator import card
 TWO_CARDS = [card(0), card(1)]
 P100 = [card(0, "Tesla P100-PCIE-16GB", 16384, capability="6.0")]
 V100 = [card(0, "Tesla V100-SXM2-32GB", 32768, capability="7.0")]
+WHEELS = "pip install 'tensorflow[and-cuda]==2.22.0'"
 BLACKWELL = [card(0, "NVIDIA GeForce RTX 5090", 32607, capability="12.0")]
 
 
@@ -40,7 +41,7 @@ def library_without_its_dependency(b):
 
 def cudnn_8(b):
     b.tensorflow("tensorflow-2.22.0")
-    (b.m.libraries / "libcudnn.so.9").rename(b.m.libraries / "libcudnn.so.8")
+    (b.m.libraries / "libcudnn.so.9").unlink()
 
 
 def old_cudnn_hides_the_wheel(b):
@@ -136,13 +137,13 @@ BROKEN = {
     ),
     "built without CUDA": (TWO_CARDS, built_without_cuda, "error built_without_cuda", "without CUDA", "x86-64"),
     "old TensorFlow": (
-        TWO_CARDS, lambda b: b.tensorflow("tensorflow-2.15.1"),
-        "warning other_tensorflow", "2.15.1", "2.22",
+        TWO_CARDS, lambda b: b.tensorflow("tensorflow-2.9.3"),
+        "warning other_tensorflow", "2.9.3", "tensorflow>=",
     ),
     "Keras on JAX": (TWO_CARDS, variables(KERAS_BACKEND="jax"), "warning other_backend", "jax", "unset"),
-    "no cuSOLVER": (TWO_CARDS, removed("libcusolver.so.11"), "error library_missing", "libcusolver.so.11", "[cuda]"),
-    "no NCCL": (TWO_CARDS, removed("libnccl.so.2"), "warning optional_library_missing", "several GPUs", "[cuda]"),
-    "cuDNN 8": (TWO_CARDS, cudnn_8, "error library_other_release", "libcudnn.so.8", "[cuda]"),
+    "no cuSOLVER": (TWO_CARDS, removed("libcusolver.so.11"), "error library_missing", "libcusolver.so.11", WHEELS),
+    "no NCCL": (TWO_CARDS, removed("libnccl.so.2"), "warning optional_library_missing", "several GPUs", WHEELS),
+    "cuDNN 8": (TWO_CARDS, cudnn_8, "error library_other_release", "libcudnn.so.8", WHEELS),
     "old cuDNN first": (TWO_CARDS, old_cudnn_hides_the_wheel, "error library_too_old", "9.3.0", "off LD_LIBRARY_PATH"),
     "half a download": (TWO_CARDS, truncated_library, "error library_damaged", "too short", "delete"),
     "a dependency is gone": (
@@ -158,10 +159,10 @@ BROKEN = {
         lambda b: b.library("libcufft.so.11", "__attribute__((constructor)) void f(void) { *(volatile int *)0 = 0; }"),
         "error library_crashes", "libcufft.so.11 crashes", "damaged",
     ),
-    "no ptxas": (TWO_CARDS, without("bin/ptxas"), "error ptxas_missing", "no ptxas", "[cuda]"),
+    "no ptxas": (TWO_CARDS, without("bin/ptxas"), "error ptxas_missing", "no ptxas", WHEELS),
     "ptxas of CUDA 10": (
         TWO_CARDS, lambda b: (b.tensorflow("tensorflow-2.22.0"), b.ptxas("10.1.243")),
-        "error ptxas_unusable", "10.1.243", "[cuda]",
+        "error ptxas_unusable", "10.1.243", WHEELS,
     ),
     "ptxas 13, driver 12": (
         TWO_CARDS, lambda b: (b.ptxas("13.0.88"), b.set(FAKEGPU_DRIVER="575.57.08")),
@@ -172,7 +173,7 @@ BROKEN = {
         BLACKWELL, lambda b: (b.ptxas("12.5.82"), b.spec("runtime: {cache: kernels}")),
         "warning ptxas_too_old", "needs 12.8", "XLA_FLAGS",
     ),
-    "no libdevice": (TWO_CARDS, without("cuda_sdk_lib"), "error libdevice_missing", "no libdevice", "[cuda]"),
+    "no libdevice": (TWO_CARDS, without("cuda_sdk_lib"), "error libdevice_missing", "no libdevice", WHEELS),
     "empty libdevice folder": (
         TWO_CARDS, without("cuda_sdk_lib/nvvm/libdevice/libdevice.10.bc"),
         "error libdevice_hidden", "libdevice.10.bc", "remove",

@@ -11,7 +11,10 @@ from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.leases import lease_folder, live_leases
 from tflaunch.host.model import Gpu, Host
 from tflaunch.host.read import read_host
+from tflaunch.host.usable import as_usable_by
 from tflaunch.plan.visibility import Reach, find_reach
+from tflaunch.protocol.builds import read_build
+from tflaunch.protocol.cuda import tensorflow_site
 from tflaunch.protocol.errors import GpuUnavailable
 
 CLOSE_LINKS = {"nvlink": "NVLink to", "switch": "one PCIe switch with"}
@@ -21,7 +24,7 @@ CLOSE_LINKS = {"nvlink": "NVLink to", "switch": "one PCIe switch with"}
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, which `plan --host` reads.")
 def command(as_json: bool) -> None:
     """List the GPUs here, with their memory, use and lease holders."""
-    host = read_host(os.environ, links=True, utilization=True)
+    host = as_usable_by(read_build(tensorflow_site()), read_host(os.environ, links=True, utilization=True))
     reach = find_reach(replace(host, leases=live_leases(lease_folder(os.environ))), os.environ)
     if as_json:
         print_json(reach.host)

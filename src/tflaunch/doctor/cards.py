@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tflaunch.doctor.facts import Facts
-from tflaunch.doctor.finding import Finding, dotted, error, note, ok, unchecked, warning
+from tflaunch.doctor.finding import Finding, error, note, ok, unchecked, warning
 from tflaunch.host.model import Gpu
-from tflaunch.protocol.messages import counted
+from tflaunch.protocol.compatibility import CUDNN_THAT_DROPPED_VOLTA, TURING
+from tflaunch.protocol.messages import counted, dotted
 
-# TensorFlow 2.22 has machine code for these, each of which also serves later minor versions, and PTX for the last.
-BUILT_FOR = ((6, 0), (7, 0), (8, 0), (8, 9), (9, 0))
-CUDNN_THAT_DROPPED_VOLTA = (9, 11)
-TURING = (7, 5)
 NEARLY_FULL_MIB = 1024
 
 
@@ -32,14 +29,18 @@ def _check_build(gpu: Gpu, facts: Facts) -> Finding:
     if not capability:
         return unchecked("capability", f"{gpu.title}: the driver does not give its compute capability")
     subject = f"{gpu.title}, capability {gpu.compute_capability}"
-    native = max((built for built in BUILT_FOR if built[0] == capability[0] and built <= capability), default=None)
+    build = facts.build
+    if not (targets := build.machine_code + build.ptx):
+        return ok("card", subject)
+    native = max((built for built in targets if built[0] == capability[0] and built <= capability), default=None)
     if not native:
         return _check_jit(subject, facts)
     if facts.environ.get("CUDA_FORCE_PTX_JIT") == "1":
-        cause = f"{subject}: CUDA_FORCE_PTX_JIT=1 discards the machine code, and the PTX is for {dotted(BUILT_FOR[-1])}"
-        return (error if capability < BUILT_FOR[-1] else warning)("jit_forced", cause, "unset CUDA_FORCE_PTX_JIT")
+        ptx = min(build.ptx or (max(targets),))
+        cause = f"{subject}: CUDA_FORCE_PTX_JIT=1 discards the machine code, and the PTX is for {dotted(ptx)}"
+        return (error if capability < ptx else warning)("jit_forced", cause, "unset CUDA_FORCE_PTX_JIT")
     runs = f"{subject}: runs TensorFlow's machine code for {dotted(native)}"
-    if capability >= TURING:
+    if capability >= TURING or build.suffixes.get("cudnn") != str(CUDNN_THAT_DROPPED_VOLTA[0]):
         return ok("card", runs)
     pin = "`pip install nvidia-cudnn-cu12==9.10.2.21`"
     cudnn = facts.version_of("cudnn")

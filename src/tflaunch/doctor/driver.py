@@ -11,13 +11,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tflaunch.doctor.facts import Facts
-from tflaunch.doctor.finding import Finding, dotted, error, note, ok, unchecked
+from tflaunch.doctor.finding import Finding, error, note, ok, unchecked
 from tflaunch.doctor.isolation import NoAnswer, isolated
 from tflaunch.doctor.loader import place_of
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.model import Fault
 from tflaunch.protocol import cuda
 from tflaunch.protocol.handoff import VISIBLE_VARIABLE
+from tflaunch.protocol.messages import dotted
 
 # GKE and WSL2 mount the driver here, and tell the loader nothing of it.
 MOUNTED_DRIVERS = ("/usr/local/nvidia/lib64", "/usr/lib/wsl/lib")
@@ -80,7 +81,7 @@ def _check_cuda(facts: Facts) -> Iterator[Finding]:
         yield error(code, f"starting CUDA {started.what}", "look for Xid errors in `dmesg`, and reboot")
         return
     yield started
-    runtime = facts.version_of("cuda_runtime")
+    runtime = facts.version_of("cudart")
     supported = tuple(map(int, facts.host.cuda_version.split("."))) if facts.host.cuda_version else ()
     if runtime and supported and supported < runtime:
         yield note(

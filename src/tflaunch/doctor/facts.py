@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from tflaunch.doctor.isolation import NoAnswer, isolated
-from tflaunch.doctor.loader import LIBRARIES, Library, Loaded, load
+from tflaunch.doctor.loader import Library, Loaded, libraries_of, load
 from tflaunch.host.model import Fault, Gpu, Host
 from tflaunch.host.read import read_host
+from tflaunch.host.usable import as_usable_by
 from tflaunch.launch.job_python import JobPython, job_python
 from tflaunch.launch.target import Target
+from tflaunch.protocol.builds import Build, read_build
 from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.load import LoadedSpec, SpecOptions, load_spec
 from tflaunch.spec.model import Spec
@@ -27,6 +29,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     environ: Mapping[str, str]
     python: JobPython
     site: str | None
+    build: Build
     libraries: dict[Library, Loaded | NoAnswer]
     timeout: float
 
@@ -35,8 +38,8 @@ class Facts(Struct, frozen=True, kw_only=True):
         return [gpu for gpu in self.host.gpus if not gpu.fault]
 
     def version_of(self, name: str) -> tuple[int, ...]:
-        """The version of the library that has this name in the wheels, or nothing if it is not known."""
-        found = next((found for library, found in self.libraries.items() if library.folder == name), None)
+        """The version of the library with a name such as "cudnn", or nothing if it is not known."""
+        found = next((found for library, found in self.libraries.items() if library.key == name), None)
         return found.version if isinstance(found, Loaded) else ()
 
 
@@ -48,14 +51,16 @@ def gather(options: SpecOptions, timeout: float, typed_python: str | None) -> Fa
     python = job_python(Target(("-",), typed_python), loaded.spec.env, os.environ)
     environ = python.environ | loaded.spec.env
     site = python.interpreter.site if python.interpreter else None
+    build = read_build(site)
     return Facts(
-        host=_read_host(timeout),
+        host=as_usable_by(build, _read_host(timeout)),
         loaded=loaded,
         spec_error=spec_error,
         environ=environ,
         python=python,
         site=site,
-        libraries={library: load(library, site, environ, timeout) for library in LIBRARIES} if site else {},
+        build=build,
+        libraries={library: load(library, build, environ, timeout) for library in libraries_of(build)},
         timeout=timeout,
     )
 

@@ -25,7 +25,3 @@ note = functools.partial(Finding, "note")
 unchecked = functools.partial(Finding, "unchecked")
 warning = functools.partial(Finding, "warning")
 error = functools.partial(Finding, "error")
-
-
-def dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))

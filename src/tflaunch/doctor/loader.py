@@ -5,47 +5,41 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from msgspec import Struct
 
 from tflaunch.doctor.isolation import NoAnswer, isolated
-from tflaunch.protocol.cuda import REQUIRED_LIBRARIES
+from tflaunch.protocol import cuda
+from tflaunch.protocol.builds import WHEELS, Build
 
 RTLD_DI_LINKMAP = 2
+# What is lost without a library that TensorFlow can start without.
+OPTIONAL = {"nccl": "training on several GPUs", "cupti": "profiling, as by `run --trace`"}
+# Functions that give a version as one number, with its place values. The other libraries have a GetProperty.
+PACKED_VERSIONS = {
+    "cudart": ("cudaRuntimeGetVersion", (1000, 10)),
+    "nccl": ("ncclGetVersion", (10000, 100, 1)),
+    "cupti": ("cuptiGetVersion", (1,)),
+}
 
 
 class Library(Struct, frozen=True):
+    # As "cudnn" and "libcudnn.so.9".
+    key: str
     name: str
-    # Its folder among the `nvidia` wheels.
-    folder: str
-    version_function: str
     # The oldest that TensorFlow's `and-cuda` extra accepts.
     oldest: tuple[int, ...]
-    # The place values of a version that is packed into one number.
-    packing: tuple[int, ...] = ()
-    # What is lost without a library that TensorFlow can start without.
-    needed_for: str = ""
-
-    def in_wheel(self, site: str) -> Path:
-        return Path(site, "nvidia", self.folder, "lib", self.name)
+    needed_for: str
 
 
-def _required(name: str, version_function: str, oldest: tuple[int, ...], packing: tuple[int, ...] = ()) -> Library:
-    return Library(name, REQUIRED_LIBRARIES[name], version_function, oldest, packing)
-
-
-LIBRARIES = (
-    _required("libcudart.so.12", "cudaRuntimeGetVersion", (12, 5), packing=(1000, 10)),
-    _required("libcublas.so.12", "cublasGetProperty", (12, 5)),
-    _required("libcublasLt.so.12", "cublasLtGetProperty", (12, 5)),
-    _required("libcufft.so.11", "cufftGetProperty", (11, 2)),
-    _required("libcusolver.so.11", "cusolverGetProperty", (11, 6)),
-    _required("libcusparse.so.12", "cusparseGetProperty", (12, 5)),
-    _required("libcudnn.so.9", "cudnnGetProperty", (9, 10)),
-    Library("libnccl.so.2", "nccl", "ncclGetVersion", (2, 30), (10000, 100, 1), "training on several GPUs"),
-    Library("libcupti.so.12", "cuda_cupti", "cuptiGetVersion", (), (1,), "profiling, as by `run --trace`"),
-)
+def libraries_of(build: Build) -> list[Library]:
+    # CUPTI gives the version of its interface, which is not that of its wheel.
+    oldest = build.oldest_wheels() | {WHEELS["cupti"]: ()}
+    return [
+        Library(key, build.file_of(key), oldest.get(WHEELS[key], ()), OPTIONAL.get(key, ""))
+        for key in (*cuda.required_libraries(build), *OPTIONAL)
+        if key in build.suffixes
+    ]
 
 
 class Loaded(Struct, frozen=True):
@@ -58,14 +52,15 @@ class _LinkMap(ctypes.Structure):
     _fields_ = (("address", ctypes.c_void_p), ("name", ctypes.c_char_p))
 
 
-def search_path(environ: Mapping[str, str]) -> list[Path]:
-    return [Path(folder) for folder in environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+def search_path(environ: Mapping[str, str]) -> list[str]:
+    return [os.path.abspath(folder) for folder in environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
 
 
-def load(library: Library, site: str, environ: Mapping[str, str], timeout: float) -> Loaded | NoAnswer:
+def load(library: Library, build: Build, environ: Mapping[str, str], timeout: float) -> Loaded | NoAnswer:
     # The loader's order: LD_LIBRARY_PATH, then TensorFlow's RUNPATH, which names the wheels, then the system's.
-    candidates = [*(folder / library.name for folder in search_path(environ)), library.in_wheel(site)]
-    path = next((os.path.abspath(path) for path in candidates if os.path.exists(path)), "")
+    # TensorFlow's profiler and NCCL are in other shared objects, which have other RUNPATHs.
+    own = build.library_folders() + (build.wheel_folders() if library.needed_for else [])
+    path = cuda.find_file(library.name, search_path(environ) + own) or ""
     return isolated(lambda: _open(library, path), timeout)
 
 
@@ -84,15 +79,16 @@ def place_of(opened: ctypes.CDLL) -> str:
 
 
 def _version(library: Library, opened: ctypes.CDLL) -> tuple[int, ...]:
-    function = getattr(opened, library.version_function, None)
+    name, packing = PACKED_VERSIONS.get(library.key, (f"{library.key}GetProperty", ()))
+    function = getattr(opened, name, None)
 
     def ask(*which: int) -> int:
         answer = ctypes.c_int()
         return answer.value if function and function(*which, ctypes.byref(answer)) == 0 else 0
 
-    if library.packing:
+    if packing:
         parts, rest = [], ask()
-        for place in library.packing:
+        for place in packing:
             part, rest = divmod(rest, place)
             parts.append(part)
     else:

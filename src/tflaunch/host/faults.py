@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from tflaunch.host.model import Fault
 
 NO_DRIVER = "no_driver"
-OLDEST_DRIVER = 525
-OLDEST_CAPABILITY = (6, 0)
 
 NVML_FAULTS = {
     4: Fault(
@@ -25,7 +23,7 @@ NVML_FAULTS = {
     13: Fault(
         "function_not_found",
         "the driver's NVML library lacks a function that every supported driver has",
-        f"install driver {OLDEST_DRIVER} or later, and remove older copies of libnvidia-ml.so.1",
+        "upgrade the driver, and remove older copies of libnvidia-ml.so.1",
     ),
     15: Fault(
         "gpu_lost",
@@ -72,22 +70,6 @@ def no_driver(environ: Mapping[str, str], in_container: bool) -> Fault:
             "start it with `--gpus all`, or with a device reservation in Compose",
         )
     return Fault(NO_DRIVER, "there is no NVIDIA driver on this machine", "install the NVIDIA driver")
-
-
-def driver_too_old(version: str) -> Fault:
-    return Fault(
-        "driver_too_old",
-        f"driver {version} is too old for TensorFlow's CUDA 12 libraries",
-        f"install driver {OLDEST_DRIVER} or later on the host",
-    )
-
-
-def card_too_old(capability: str) -> Fault:
-    return Fault(
-        "card_too_old",
-        f"TensorFlow has no code for compute capability {capability}",
-        "use a card of capability {}.{} or later".format(*OLDEST_CAPABILITY),
-    )
 
 
 COMPUTE_PROHIBITED = Fault(

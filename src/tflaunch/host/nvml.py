@@ -44,7 +44,6 @@ def read_driver(*, links: bool, utilization: bool) -> Host | None:
                 gpus=gpus,
                 driver_version=version,
                 cuda_version=cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
-                fault=faults.driver_too_old(version) if int(version.split(".")[0]) < faults.OLDEST_DRIVER else None,
                 links=tuple(_read_links(gpus)) if links else (),
             )
     except pynvml.NVMLError as error:
@@ -94,8 +93,6 @@ def _read_card(index: int, utilization: bool) -> Gpu:
         return replace(gpu, fault=faults.nvml_fault(error.value))
     if gpu.compute_mode == "prohibited":
         return replace(gpu, fault=faults.COMPUTE_PROHIBITED)
-    if gpu.capability and gpu.capability < faults.OLDEST_CAPABILITY:
-        return replace(gpu, fault=faults.card_too_old(str(gpu.compute_capability)))
     return gpu
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import getpass
 import os
 import time
@@ -16,16 +15,18 @@ from tflaunch.host import leases
 from tflaunch.host.leases import HeldLease
 from tflaunch.host.model import Fault, Host, Lease
 from tflaunch.host.read import read_host
+from tflaunch.host.usable import as_usable_by
 from tflaunch.plan.cluster import Cluster
 from tflaunch.plan.make import make_plan
 from tflaunch.plan.model import Plan
 from tflaunch.plan.sharing import Busy, Sharing
+from tflaunch.protocol import cuda
+from tflaunch.protocol.builds import Build
 from tflaunch.protocol.errors import GpuUnavailable, TryLater
 from tflaunch.protocol.messages import debug, say
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus
 
-Check = Callable[[], GpuUnavailable | None]
 FIRST_REMINDER_S = 60.0
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 5.0
 
@@ -38,11 +39,14 @@ class Grant(NamedTuple):
     host: Host
 
 
-def host_for(loaded: LoadedSpec, environ: Mapping[str, str], check: Check | None = None) -> Host:
-    """This machine, read as far as the spec needs it. What `check` finds counts as a fault of the driver."""
+def host_for(loaded: LoadedSpec, environ: Mapping[str, str], tensorflow: Build | None = None) -> Host:
+    """This machine, read as far as the spec needs it. `tensorflow` is the job's, unless that runs in a container."""
     wanted = loaded.spec.gpus or Gpus()
     host = read_host(environ, links=isinstance(wanted.count, int) and wanted.count * loaded.spec.workers.count > 1)
-    if check and wanted.count and host.gpus and not host.fault and (problem := check()):
+    if not tensorflow or not wanted.count or not host.gpus:
+        return host
+    host = as_usable_by(tensorflow, host)
+    if not host.fault and (problem := cuda.build_problem(tensorflow)):
         return replace(host, fault=Fault("cuda_libraries", problem.cause, problem.fix))
     return host
 
@@ -67,12 +71,12 @@ def acquire(
     environ: Mapping[str, str],
     description: str,
     cluster: Cluster | None = None,
-    check: Check | None = None,
+    tensorflow: Build | None = None,
 ) -> Grant:
     """`description` is what other users see of this job."""
     claim = _Claim(loaded, environ, description, cluster)
     try:
-        plan, host = _wait_in_line(claim, check and functools.cache(check))
+        plan, host = _wait_in_line(claim, tensorflow)
     except BaseException:
         claim.release()
         raise
@@ -86,12 +90,12 @@ def acquire(
     return Grant(plan, claim.held, host)
 
 
-def _wait_in_line(claim: _Claim, check: Check | None) -> tuple[Plan, Host]:
+def _wait_in_line(claim: _Claim, tensorflow: Build | None) -> tuple[Plan, Host]:
     wait, started, next_reminder = claim.wanted.wait, time.monotonic(), 0.0
     waited = 0.0
     while True:
         try:
-            host = host_for(claim.loaded, claim.environ, check)
+            host = host_for(claim.loaded, claim.environ, tensorflow)
             return claim.attempt(host, can_wait=waited < wait), host
         except TryLater as busy:
             if not wait:

@@ -20,6 +20,7 @@ from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.model import Plan
 from tflaunch.protocol import cuda
+from tflaunch.protocol.builds import read_build
 from tflaunch.protocol.errors import SpecError, UsageError
 from tflaunch.protocol.handoff import read_handoff
 from tflaunch.protocol.messages import say
@@ -44,9 +45,7 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
     if spec.workers.count > 1 and not cluster:
         raise SpecError(f"{loaded.where('workers.count')}: configure() cannot start workers", "use `tflaunch run`")
     description = os.path.basename(sys.argv[0]) or "python"
-    plan, lease, _ = acquire(
-        loaded, environ, description, cluster, lambda: cuda.library_problem(cuda.tensorflow_site())
-    )
+    plan, lease, _ = acquire(loaded, environ, description, cluster, read_build(cuda.tensorflow_site()))
 
     handoff = handoff_for(spec, plan)._replace(raises=True)
     if outer := read_handoff(environ):

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 
-from tflaunch.protocol.cuda import installed_versions
+from tflaunch.protocol.builds import installed_versions
 from tflaunch.protocol.errors import GpuUnavailable
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.version import __version__

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tflaunch.inside.compat.tensorflow import FIRST_WITH_READ_ONLY_XLA_CACHE
 from tflaunch.inside.job import Job
-from tflaunch.protocol import cuda
+from tflaunch.protocol.builds import installed_versions
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.releases import release_of
 
@@ -23,7 +23,7 @@ def enable(job: Job, site: str) -> None:
     """Point XLA and the driver at the cache, before TensorFlow reads its flags. The user's own settings stand."""
     if not job.plan.cache_dir:
         return
-    versions = cuda.installed_versions(site)
+    versions = installed_versions(site)
     folder = Path(job.plan.cache_dir, key_for(job.plan, versions))
     try:
         for part in ("xla", "cuda"):
