@@ -111,6 +111,7 @@ def test_an_active_environment_that_will_not_run_the_script_is_pointed_out(cpu, 
         ["--", "env/bin/python", "-u", "job.py"],
         ["--", "env/bin/pytest"],
         ["--", "sh", "-c", "python -c pass; env/bin/python job.py"],
+        ["--", "sh", "-c", "tflaunch run --python env job.py"],
         ["--", "./conda", "env/bin/python", "job.py"],
     ],
     ids=" ".join,
@@ -123,6 +124,13 @@ def test_the_record_and_expect_have_the_versions_of_the_jobs_python(cpu, other, 
     installed.rename(installed.with_name("numpy-1.3.dist-info"))
     finished = cpu.tflaunch("run", "--expect", "out/run.json", *arguments)
     assert (finished.returncode, "numpy: expected 1.2, found 1.3" in finished.stderr) == (69, True)
+
+
+def test_expect_holds_for_a_script_that_calls_configure(cpu):
+    cpu.write("run.json", '{"version": 1, "versions": {"numpy": "0.1"}}')
+    cpu.write("job.py", "import tflaunch; tflaunch.configure({}); import tensorflow")
+    finished = cpu.tflaunch("run", "--expect", "run.json", "--", "sh", "-c", "python job.py")
+    assert (finished.returncode != 0, "numpy: expected 0.1" in finished.stderr) == (True, True)
 
 
 def test_a_version_that_is_not_known_is_not_recorded(cpu, other):

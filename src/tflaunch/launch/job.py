@@ -44,7 +44,8 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
         handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=trace_dir, expected_versions=unchecked)
         for worker in range(plan.local_workers)
     ]
-    outer = read_handoff(environ)
+    if outer := read_handoff(environ):
+        handoffs = [handoff.checked_for(outer) for handoff in handoffs]
     checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
     reasons_to_stay = {"a report": bool(spec.report.dir), "local workers": plan.local_workers > 1}
     if outer and (outer.peers or (outer.checkpoint_dir and outer.checkpoint_dir == checkpoint_dir)):

@@ -49,7 +49,7 @@ def run_as_parent(
         peers, run = meet(plan.cluster, first, run)
         clusters = stack.enter_context(_local_clusters(plan.local_workers)) if len(handoffs) > 1 else [plan.cluster]
 
-        versions_log = None
+        versions_log = first.versions_log
         if spec.report.dir and versions is None:
             with contextlib.suppress(OSError):
                 versions_log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="tflaunch-versions-")).name

@@ -55,6 +55,11 @@ class Handoff(NamedTuple):
         shared = ("peers", "rank", "shared_seed", "checkpoint_dir", "fit_ledger")
         return self._replace(**{key: getattr(outer, key) for key in shared})
 
+    def checked_for(self, outer: "Handoff") -> "Handoff":
+        """This plan, still listing and comparing versions for the `--report` and `--expect` of the run around it."""
+        expected = {**(outer.expected_versions or {}), **(self.expected_versions or {})}
+        return self._replace(versions_log=outer.versions_log, expected_versions=expected or None)
+
     def encode(self) -> str:
         return json.dumps(self._asdict(), separators=(",", ":"))
 
