@@ -54,7 +54,7 @@ def attempt(computation: Callable[[Any, str], tuple[Any, Any]], tf: Any, device:
         outcome = {"outcome": "right"} if worst < 1e-3 else {"outcome": "wrong", "detail": f"{worst:g}"}
     except Exception as error:
         outcome = {"outcome": "failed", "detail": f"{type(error).__name__}: {error}"}
-    print(json.dumps(step | outcome), flush=True)
+    print(json.dumps({**step, **outcome}), flush=True)
 
 
 def main() -> None:

@@ -17,7 +17,9 @@ from tflaunch.protocol.releases import TENSORFLOW
 
 def check_tensorflow(facts: Facts) -> Iterator[Finding]:
     if not facts.site:
-        yield unchecked("tensorflow", "TensorFlow: this Python has none", "run doctor where the job runs, too")
+        yield unchecked(
+            "tensorflow", "TensorFlow: this Python has none", "use --python, or run doctor in the job's image"
+        )
         return
     build = facts.build
     kind = ", a CPU build" if build.cpu_only else f", built with CUDA {dotted(build.cuda)}" if build.cuda else ""
