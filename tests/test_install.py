@@ -69,7 +69,9 @@ def test_an_install_changes_no_package_and_the_limit_then_holds(m):
     assert shell(m, f"tflaunch {' '.join(LIMITED)} --report out train.py") == "2.15.1\n"
     assert (m.contexts(), m.taken_mib(2)) == ({2}, 256)
     assert json.loads((m.dir / "out/run.json").read_text())["versions"]["python"].startswith("3.10.")
-    shell(m, "tflaunch devices; tflaunch schema; tflaunch run --help; tflaunch init new; cd new; tflaunch render k8s")
+    shell(
+        m, "tflaunch devices; tflaunch schema; tflaunch run --help; tflaunch init new; cd new; tflaunch render compose"
+    )
 
 
 @pytest.mark.slow
