@@ -72,13 +72,13 @@ class Build(NamedTuple):
         return {wheel: release_of(version) for wheel, version in found}
 
     def wheel_folders(self) -> list[str]:
-        root = os.path.realpath(os.path.join(self.site, "nvidia"))
-        names = sorted(os.listdir(root)) if self.site and os.path.isdir(root) else []
+        root = self.site and os.path.realpath(os.path.join(self.site, "nvidia"))
+        names = sorted(os.listdir(root)) if os.path.isdir(root) else []
         return [os.path.join(root, name, "lib") for name in names]
 
     def library_folders(self) -> list[str]:
         """Where it looks for libraries after LD_LIBRARY_PATH, and before the system's folders."""
-        folders = run_path(os.path.join(self.site, LIBRARY_LOADER))
+        folders = run_path(os.path.join(self.site, LIBRARY_LOADER)) if self.site else None
         return [os.path.realpath(folder) for folder in folders or () if os.path.isdir(folder)]
 
     def _metadata(self, name: str) -> str:
