@@ -42,6 +42,13 @@ def really_installed(library):
     return in_wheels or ctypes.util.find_library(library.removeprefix("lib").partition(".so")[0]) == library
 
 
+def xla_with_wheels():
+    """The variable that has XLA compile with the wheel's ptxas, whatever toolkit this machine has."""
+    wheel = Path(sysconfig.get_path("platlib"), "nvidia/cuda_nvcc")
+    assert wheel.exists(), "install requirements/dev.lock"
+    return {"XLA_FLAGS": f"--xla_gpu_cuda_data_dir={wheel}"}
+
+
 class Machine:
     """`host` is the name of a file in simulator/hosts, a list of its lines, or None for no driver at all."""
 
@@ -146,6 +153,12 @@ class Machine:
     def contexts(self):
         """The cards, and slices such as "0:1", on which any process has opened a context."""
         return {index for _, event, index, _ in self._events() if event == "context"}
+
+    def nccl_calls(self):
+        """Each call into NCCL so far, as its name and the card."""
+        log, index_of = Path(f"{self.ledger}.nccl"), {uuid: index for index, uuid in self._uuids.items()}
+        lines = log.read_text().splitlines() if log.exists() else []
+        return [(function, index_of[uuid]) for function, uuid, _ in map(str.split, lines)]
 
     def taken_mib(self, index):
         """The most that any one process has held on a card."""

@@ -8,6 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.simulator import RUNTIME
 from tests.support import ROOT, wait_until
 
 # Images stay here between runs, so that only the first one pays for the builds.
@@ -33,7 +34,7 @@ def copy_checkout(folder):
 
 class Engine:
     def __init__(self, hook_folder=None):
-        """With `hook_folder` on its PATH, the engine takes the simulated hook in it for NVIDIA's toolkit."""
+        """With `hook_folder` on its PATH, the engine takes the stand-in hook and runtime in it for NVIDIA's toolkit."""
         self.hook_folder = hook_folder
         self.address = f"unix://{HOME}/docker.sock"
         self.daemon = None
@@ -51,6 +52,8 @@ class Engine:
             *("--data-root", HOME / "data", "--exec-root", HOME / "exec", "--pidfile", HOME / "docker.pid"),
             *("--iptables=false", "--ip-masq=false", "--ip-forward=false"),
         ]
+        if hook and self.hook_folder and not online:
+            command += ["--add-runtime", f"nvidia={self.hook_folder / RUNTIME}", "--default-runtime", "nvidia"]
         if online:
             command.append("--bridge=none")
         else:

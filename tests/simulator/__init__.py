@@ -5,6 +5,8 @@ Put the folder that `build` fills on LD_LIBRARY_PATH, and describe the machine w
     FAKEGPU_HOST    the host file (default /etc/fakegpu-host.txt)
     FAKEGPU_ONLY    indices, UUIDs or CARD:SLICE: narrows the host as a container runtime does
     FAKEGPU_DRIVER  the driver's version
+    FAKEGPU_COMPAT  the CUDA version of a forward-compatibility libcuda, such as 12090
+    FAKEGPU_PROCESSES  `hidden`: NVML lists no process, as in a container; `unsized`: it does not give their memory
     FAKEGPU_CUDNN   cuDNN's version
     FAKEGPU_LEDGER  where contexts and allocations are recorded; processes that share it see each other's memory
     FAKEGPU_FAULTS  a file of calls that fail (faults.h)
@@ -14,13 +16,22 @@ A host file has up to 64 cards, one a line in PCI order:
 
     name|uuid|total MiB|used MiB|compute capability|SM count|PCI bus in hex|options
 
-A line whose UUID starts with MIG- is a slice of the card above it. The options, each optional:
+A line whose UUID starts with MIG- is a slice of the card above it. The used MiB belong to a process that NVML does
+not list. The options, each optional:
 
     nvlink=N, switch=N  cards with the same N from 1 up are joined by NVLink, or by one PCIe switch
     numa=N              the card's NUMA node
     mode=N              the compute mode: 2 prohibited, 3 exclusive process
     mig=N               0: the card could do MIG; 1: MIG mode is on, which a slice implies
+    reserved=N          the MiB that the driver keeps for itself; by default 1/128 of a card
+    display=N           the MiB that a graphics process holds
+    mps=PID             that process is the card's MPS server, and every other is its client
+    vgpu=1, vmm=0       the card is a vGPU; it has no virtual memory management
     slot=N              a slice's index, to leave empty slots before it
+
+It forgives what follows, so no test can show it: a context takes no memory; the CUDA runtime starts on any driver, and
+cuDNN on any card; MPS does not renumber cards; and the stand-in toolkit makes no /dev/nvidia* and ignores
+NVIDIA_REQUIRE_CUDA. `make test-driver` compares it with a real driver.
 """
 
 import importlib.util
@@ -32,6 +43,7 @@ from pathlib import Path
 SOURCE = Path(__file__).parent
 HOSTS = SOURCE / "hosts"
 HOOK = "nvidia-container-runtime-hook"
+RUNTIME = "nvidia-container-runtime"
 DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 
 
@@ -58,7 +70,7 @@ def libraries_for(release):
 
 
 def build(directory):
-    """Build the driver and the container hook into `directory`, and return it."""
+    """Build the driver and the stand-in container toolkit into `directory`, and return it."""
     out = Path(directory)
     out.mkdir(parents=True, exist_ok=True)
 
@@ -74,6 +86,7 @@ def build(directory):
     compiled = {
         "libcuda.so.1": ["cuda.c"],
         "libnvidia-ml.so.1": ["nvml.c"],
+        "libnccl.so.2": ["nccl.c"],
         "libcudnn.so.9": ["libraries.c", '-DCUDNN="9.10.2"'],
         "libcudnn.so.8": ["libraries.c", '-DCUDNN="8.9.7"'],
     }
@@ -85,7 +98,8 @@ def build(directory):
             (out / library).symlink_to("libcuda.so.1")
         else:
             shutil.copy(out / "libcudnn.so.9", out / library)
-    shutil.copy(SOURCE / HOOK, out)
+    for program in (HOOK, RUNTIME):
+        shutil.copy(SOURCE / program, out)
     return out
 
 

@@ -14,20 +14,30 @@ enum { MODE_PROHIBITED = 2, MODE_EXCLUSIVE_PROCESS = 3 };
 /* A card, or a MIG slice of the nearest card before it. */
 typedef struct {
   char name[96], uuid[48], card_uuid[48];
-  unsigned long long total_mib, used_mib;
+  unsigned long long total_mib, used_mib, reserved_mib, display_mib;
   int major, minor, sms;
   unsigned bus;
-  int is_slice, index, slot, mig, mode, nvlink, pcie_switch, numa;
+  int is_slice, index, slot, mig, mode, nvlink, pcie_switch, numa, minor_number, vgpu, vmm, mps;
 } Gpu;
 
 static const char *driver_version(void) { return getenv("FAKEGPU_DRIVER") ?: "580.95.05"; }
 
 static int driver_cuda_version(void) {
   static const int first[][2] = {{580, 13000}, {575, 12090}, {570, 12080}, {560, 12060}, {555, 12050},
-                                 {550, 12040}, {535, 12020}, {525, 12000}, {0, 11040}};
+                                 {550, 12040}, {545, 12030}, {535, 12020}, {530, 12010}, {525, 12000},
+                                 {520, 11080}, {470, 11040}, {0, 11000}};
   int row = 0;
   while (atoi(driver_version()) < first[row][0]) row++;
   return first[row][1];
+}
+
+/* What libcuda supports: more than the driver, with NVIDIA's forward-compatibility package. */
+static inline int library_cuda_version(void) { return atoi(getenv("FAKEGPU_COMPAT") ?: "0") ?: driver_cuda_version(); }
+
+/* Bytes that no process can have, and those of the programs that the host file stands for. */
+static inline unsigned long long unavailable(const Gpu *g) {
+  unsigned long long mib = g->reserved_mib + g->used_mib + g->display_mib;
+  return (mib < g->total_mib ? mib : g->total_mib) * MIB;
 }
 
 static int option(const char *options, const char *key, int otherwise) {
@@ -91,7 +101,13 @@ static int read_host(Gpu *gpus) {
       g.numa = option(options, "numa=", 0);
     }
     g.mode = option(options, "mode=", 0);
+    g.reserved_mib = option(options, "reserved=", g.is_slice ? 0 : g.total_mib / 128);
+    g.display_mib = option(options, "display=", 0);
+    g.vgpu = option(options, "vgpu=", 0);
+    g.vmm = option(options, "vmm=", 1);
+    g.mps = option(options, "mps=", 0);
     g.index = cards - 1;
+    g.minor_number = g.index ^ 1; /* on real boards, too, it is not the index */
     strcpy(g.card_uuid, g.is_slice ? card->uuid : g.uuid);
     gpus[count++] = g;
   }

@@ -1,4 +1,4 @@
-/* cuBLAS, cuDNN and the other CUDA libraries: each opens and tells its version, and does nothing else. */
+/* cuBLAS, cuDNN and the other CUDA libraries: each tells its version and makes handles, and computes nothing. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -18,5 +18,17 @@ VERSION(cusolverGetProperty, "11.7.5")
 VERSION(cusparseGetProperty, "12.5.10")
 VERSION(cudnnGetProperty, getenv("FAKEGPU_CUDNN") ?: CUDNN)
 
-int ncclGetVersion(int *out) { *out = 23207; return 0; }
 int cuptiGetVersion(int *out) { *out = 28; return 0; }
+size_t cudnnGetVersion(void) {
+  int major, minor, patch;
+  cudnnGetProperty(0, &major), cudnnGetProperty(1, &minor), cudnnGetProperty(2, &patch);
+  return major * (major < 9 ? 1000 : 10000) + minor * 100 + patch;
+}
+
+#define MAKES_HANDLE(name) int name(void **out) { *out = malloc(1); return 0; }
+#define SUCCEEDS(name) int name() { return 0; }
+#define COMPUTES(name) int name() { return getenv("FAKEGPU_IDLE_KERNELS") ? 0 : 15; /* not supported */ }
+MAKES_HANDLE(cudnnCreate) SUCCEEDS(cudnnSetStream) SUCCEEDS(cudnnDestroy)
+MAKES_HANDLE(cublasCreate_v2) MAKES_HANDLE(cublasLtCreate) SUCCEEDS(cublasSetStream_v2) SUCCEEDS(cublasSetWorkspace_v2)
+SUCCEEDS(cublasGetMathMode) SUCCEEDS(cublasSetMathMode) SUCCEEDS(cublasGetPointerMode_v2) SUCCEEDS(cublasSetPointerMode_v2)
+COMPUTES(cublasSgemm_v2) COMPUTES(cublasSgemmEx) COMPUTES(cublasGemmEx) COMPUTES(cublasSgemv_v2)

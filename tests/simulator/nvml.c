@@ -4,16 +4,26 @@
 #include "faults.h"
 #include "ledger.h"
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
-       DRIVER_NOT_LOADED = 9 };
+enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
+       INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13, ARGUMENT_VERSION_MISMATCH = 25 };
 enum { SAME_BOARD = 0, ONE_SWITCH = 10, NUMA_NODE = 40, SYSTEM = 50 };
 enum { P2P_OK = 0, P2P_NOT_SUPPORTED = 5, P2P_OVER_NVLINK = 2 };
 
 #define NVLINKS 12
 #define WORKING_PERCENT 75
+#define FIRST_DRIVER_WITH_MEMORY_V2 510
+#define MEMORY_V2 (2 << 24 | 40)
+#define VGPU 2
 
 static Gpu gpus[MAX_DEVICES];
-static int count;
+static int count, sessions;
+
+#undef MAY_FAIL
+#define MAY_FAIL(g)                                           \
+  do {                                                        \
+    int code = sessions ? fault(__func__, g) : UNINITIALIZED; \
+    if (code) return code;                                    \
+  } while (0)
 
 #define EACH_CARD(g) for (Gpu *g = gpus; g < gpus + count; g++) if (!g->is_slice)
 #define REFUSED_IF(condition, code) if (condition) return code
@@ -26,19 +36,20 @@ static Gpu *card_of(Gpu *g) { return g->is_slice ? card_of(g - 1) : g; }
 
 static int hand_out(const char *function, Gpu *g, Gpu **out) {
   *out = g;
-  return fault(function, g);
+  return sessions ? fault(function, g) : UNINITIALIZED;
 }
 
 int nvmlInit_v2() {
-  MAY_FAIL(NULL);
-  return (count = read_host(gpus)) < 0 ? DRIVER_NOT_LOADED : OK;
+  int status = fault(__func__, NULL) ?: (count = read_host(gpus)) < 0 ? DRIVER_NOT_LOADED : OK;
+  sessions += !status;
+  return status;
 }
-int nvmlInitWithFlags() { MAY_FAIL(NULL); return nvmlInit_v2(); }
-int nvmlShutdown() { MAY_FAIL(NULL); return OK; }
+int nvmlInitWithFlags() { return fault(__func__, NULL) ?: nvmlInit_v2(); }
+int nvmlShutdown() { MAY_FAIL(NULL); sessions--; return OK; }
 const char *nvmlErrorString(int code) { return "simulated NVML error"; }
 int nvmlSystemGetDriverVersion(char *s, unsigned n) { MAY_FAIL(NULL); snprintf(s, n, "%s", driver_version()); return OK; }
-int nvmlSystemGetCudaDriverVersion_v2(int *v) { MAY_FAIL(NULL); *v = driver_cuda_version(); return OK; }
-int nvmlSystemGetCudaDriverVersion(int *v) { return nvmlSystemGetCudaDriverVersion_v2(v); }
+int nvmlSystemGetCudaDriverVersion_v2(int *v) { MAY_FAIL(NULL); *v = library_cuda_version(); return OK; }
+int nvmlSystemGetCudaDriverVersion(int *v) { MAY_FAIL(NULL); *v = driver_cuda_version(); return OK; }
 
 int nvmlDeviceGetCount_v2(unsigned *n) {
   MAY_FAIL(NULL);
@@ -62,11 +73,14 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Gpu **out) {
 }
 
 ANSWERS(nvmlDeviceGetIndex, unsigned, g->is_slice ? g->slot : g->index)
-ANSWERS(nvmlDeviceGetMinorNumber, unsigned, g->index)
+ANSWERS(nvmlDeviceGetMinorNumber, unsigned, g->minor_number)
+ANSWERS(nvmlDeviceGetVirtualizationMode, unsigned, g->vgpu ? VGPU : 0)
+ANSWERS(nvmlDeviceGetNumGpuCores, unsigned, g->sms * 128)
 ANSWERS(nvmlDeviceGetCurrPcieLinkGeneration, unsigned, 4)
 ANSWERS(nvmlDeviceGetCurrPcieLinkWidth, unsigned, 16)
-int nvmlDeviceGetName(Gpu *g, char *s, unsigned n) { MAY_FAIL(g); snprintf(s, n, "%s", g->name); return OK; }
-int nvmlDeviceGetUUID(Gpu *g, char *s, unsigned n) { MAY_FAIL(g); snprintf(s, n, "%s", g->uuid); return OK; }
+static int copy_text(char *s, unsigned n, const char *text) { return snprintf(s, n, "%s", text) < n ? OK : INSUFFICIENT_SIZE; }
+int nvmlDeviceGetName(Gpu *g, char *s, unsigned n) { MAY_FAIL(g); return copy_text(s, n, g->name); }
+int nvmlDeviceGetUUID(Gpu *g, char *s, unsigned n) { MAY_FAIL(g); return copy_text(s, n, g->uuid); }
 int nvmlDeviceGetCudaComputeCapability(Gpu *g, int *major, int *minor) {
   MAY_FAIL(g);
   REFUSED_IF(g->is_slice, INVALID_ARGUMENT);
@@ -98,12 +112,14 @@ int nvmlDeviceGetFieldValues(Gpu *g, int n, char *fields) { /* every field reads
 int nvmlDeviceGetMemoryInfo(Gpu *g, unsigned long long *m) { /* total, free, used */
   MAY_FAIL(g);
   REFUSED_IF(MIG_IS_ON(g), NO_PERMISSION);
-  m[0] = g->total_mib * MIB, m[2] = g->used_mib * MIB + held_on(g, 0), m[1] = m[0] - m[2];
+  m[0] = g->total_mib * MIB, m[2] = unavailable(g) + held_on(g, 0), m[1] = m[0] - m[2];
   return OK;
 }
 int nvmlDeviceGetMemoryInfo_v2(Gpu *g, unsigned long long *m) { /* version, total, reserved, free, used */
+  REFUSED_IF(atoi(driver_version()) < FIRST_DRIVER_WITH_MEMORY_V2, FUNCTION_NOT_FOUND);
+  REFUSED_IF((unsigned)m[0] != MEMORY_V2, ARGUMENT_VERSION_MISMATCH);
   int status = nvmlDeviceGetMemoryInfo(g, m + 2);
-  m[1] = m[2], m[2] = 0;
+  m[1] = m[2], m[2] = g->reserved_mib * MIB, m[4] -= m[2];
   return status;
 }
 int nvmlDeviceGetUtilizationRates(Gpu *g, unsigned *percent) { /* no kernel runs, so memory stands in for work */
@@ -117,24 +133,34 @@ typedef struct {
   unsigned long long bytes;
   unsigned gpu_instance, compute_instance;
 } Process;
-int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *g, unsigned *n, Process *processes) {
-  MAY_FAIL(g);
-  REFUSED_IF(MIG_IS_ON(g), NO_PERMISSION);
-  User users[MAX_USERS];
+static int list_users(User *users, unsigned found, unsigned *n, Process *processes) {
+  const char *told = getenv("FAKEGPU_PROCESSES") ?: "";
   unsigned room = *n;
-  REFUSED_IF((*n = users_of(g, users)) > room, INSUFFICIENT_SIZE);
-  for (unsigned i = 0; i < *n; i++) processes[i] = (Process){users[i].pid, users[i].bytes, ~0u, ~0u};
+  REFUSED_IF((*n = strcmp(told, "hidden") ? found : 0) > room, INSUFFICIENT_SIZE);
+  for (unsigned i = 0; i < *n; i++)
+    processes[i] = (Process){users[i].pid, strcmp(told, "unsized") ? users[i].bytes : ~0ull, ~0u, ~0u};
   return OK;
 }
-ANSWERS(nvmlDeviceGetGraphicsRunningProcesses_v3, unsigned, 0)
+#define LISTS(name, found)                           \
+  int name(Gpu *g, unsigned *n, Process *processes) { \
+    MAY_FAIL(g);                                     \
+    REFUSED_IF(MIG_IS_ON(g), NO_PERMISSION);         \
+    User users[MAX_USERS] = {{g->mps ?: 1, g->display_mib * MIB}}; \
+    return list_users(users, found, n, processes);   \
+  }
+LISTS(nvmlDeviceGetComputeRunningProcesses_v3, g->mps ? 1 : users_of(g, users))
+LISTS(nvmlDeviceGetMPSComputeRunningProcesses_v3, g->mps ? users_of(g, users) : 0)
+LISTS(nvmlDeviceGetGraphicsRunningProcesses_v3, g->display_mib > 0)
 
 /* MIG */
 
 ANSWERS(nvmlDeviceIsMigDeviceHandle, unsigned, g->is_slice)
 ANSWERS(nvmlDeviceGetMaxMigDeviceCount, unsigned, g->mig < 0 ? 0 : MAX_SLICES)
-ANSWERS(nvmlDeviceGetDeviceHandleFromMigDeviceHandle, Gpu *, card_of(g))
-ANSWERS(nvmlDeviceGetGpuInstanceId, unsigned, g->slot + 1)
-ANSWERS(nvmlDeviceGetComputeInstanceId, unsigned, 0)
+#define SLICE_ANSWERS(name, type, value) \
+  int name(Gpu *g, type *out) { MAY_FAIL(g); REFUSED_IF(!g->is_slice, NOT_SUPPORTED); *out = (value); return OK; }
+SLICE_ANSWERS(nvmlDeviceGetDeviceHandleFromMigDeviceHandle, Gpu *, card_of(g))
+SLICE_ANSWERS(nvmlDeviceGetGpuInstanceId, unsigned, g->slot + 1)
+SLICE_ANSWERS(nvmlDeviceGetComputeInstanceId, unsigned, 0)
 int nvmlDeviceGetMigMode(Gpu *g, unsigned *current, unsigned *pending) {
   MAY_FAIL(g);
   REFUSED_IF(g->mig < 0 || g->is_slice, NOT_SUPPORTED);
