@@ -1,12 +1,16 @@
 """`tflaunch devices`, on the simulated driver."""
 
 import json
+import os
 import re
 
 import pytest
 
 from tests.simulator import card
 from tests.simulator.programs import HOLD
+from tflaunch.host.users import user_name
+
+UNLISTED = "MiB used by processes that the driver does not list"
 
 
 def rows(m, **env):
@@ -21,10 +25,10 @@ def rows(m, **env):
 def test_it_lists_memory_and_use_without_opening_a_context(machine):
     m = machine("mixed4")
     assert rows(m) == {
-        "0": ["Tesla T4", "GPU-1a2b3c4d", "15360 / 15360", "0%", "7.5"],
-        "1": ["NVIDIA A100-SXM4-80GB", "GPU-2b3c4d5e", "11920 / 81920", "85%", "8.0"],
-        "2": ["NVIDIA A100-SXM4-80GB", "GPU-3c4d5e6f", "81920 / 81920", "0%", "8.0"],
-        "3": ["NVIDIA GeForce RTX 4090", "GPU-4d5e6f70", "23664 / 24564", "3%", "8.9"],
+        "0": ["Tesla T4", "GPU-1a2b3c4d", "15240 / 15360", "0%", "7.5"],
+        "1": ["NVIDIA A100-SXM4-80GB", "GPU-2b3c4d5e", "11280 / 81920", "85%", "8.0", f"70000 {UNLISTED}"],
+        "2": ["NVIDIA A100-SXM4-80GB", "GPU-3c4d5e6f", "81280 / 81920", "0%", "8.0"],
+        "3": ["NVIDIA GeForce RTX 4090", "GPU-4d5e6f70", "23473 / 24564", "3%", "8.9", f"900 {UNLISTED}"],
     }
     assert m.contexts() == set()
 
@@ -33,7 +37,7 @@ def test_it_lists_slices_under_their_card(machine):
     table = rows(machine("mig3"))
     assert list(table) == ["0", "0:0", "0:1", "0:3", "0:4", "1", "2"]
     assert table["0"][2:] == ["unknown", "8.0", "MIG mode"]
-    assert table["0:1"] == ["NVIDIA A100-SXM4-80GB MIG 1g.10gb", "MIG-b1111111", "1728 / 9728", "8.0"]
+    assert table["0:1"][:4] == ["NVIDIA A100-SXM4-80GB MIG 1g.10gb", "MIG-b1111111", "1728 / 9728", "8.0"]
 
 
 def test_it_shows_which_cards_are_joined(machine):
@@ -51,10 +55,20 @@ def test_it_shows_holders_and_waiters_but_not_their_arguments(machine):
     waiter = m.start("run", "--", "true", env={"LOGNAME": "bo"})
     waiter.stderr.readline()
     _, _, memory, _, _, holder, first_in_line = rows(m)["0"]
-    assert memory == "80896 / 81920"
+    assert memory == "80256 / 81920"
     assert re.fullmatch(rf"shared by ann's \[bold\]train.py \(pid {shared.pid} on \S+\), 3072 MiB booked", holder)
     assert first_in_line.startswith(f"awaited by bo's true (pid {waiter.pid} ")
     assert "hunter2" not in m.tflaunch("devices", "--json").stdout
+
+
+def test_it_names_other_programs_where_the_driver_tells(machine):
+    m = machine([card(0)])
+    other = m.spawn("python", "-c", HOLD, 2048)
+    assert other.stdout.readline() == "0\n"
+    owner = f"used by {user_name(os.getuid())}'s python (pid {other.pid})"
+    assert rows(m)["0"][5:] == [f"{owner}, 2048 MiB"]
+    assert rows(m, FAKEGPU_PROCESSES="unsized")["0"][5:] == [owner]
+    assert rows(m, FAKEGPU_PROCESSES="hidden")["0"][5:] == [f"2048 {UNLISTED}"]
 
 
 def test_a_lost_card_is_named_and_the_others_are_listed(machine):
@@ -62,7 +76,7 @@ def test_a_lost_card_is_named_and_the_others_are_listed(machine):
     m.fail("nvmlDevice*", 15, card=1)
     table = rows(m)
     assert "fallen off the bus" in table["1"][-1]
-    assert table["2"][2] == "81920 / 81920"
+    assert table["2"][2] == "81280 / 81920"
 
 
 def test_in_a_container_it_uses_the_hosts_indices_and_marks_hidden_cards(machine):

@@ -24,15 +24,17 @@ print("ECHO", json.dumps([sys.argv[1:], {k: v for k, v in os.environ.items() if 
 """
 # Puts one tensor on each GPU that TensorFlow lists.
 PROBE = """
-import json, os, pynvml, tensorflow as tf
+import ctypes, json, os, tensorflow as tf
 gpus = tf.config.list_physical_devices("GPU")
 for number in range(len(gpus)):
     with tf.device(f"/GPU:{number}"):
         assert "GPU" in tf.identity(tf.constant([1.0] * 1000)).device
-pynvml.nvmlInit()
+# pynvml would count the job's cards, not the container's.
+nvml, granted = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_uint()
+assert nvml.nvmlInit_v2() == nvml.nvmlDeviceGetCount_v2(ctypes.byref(granted)) == 0
 limits = [d.memory_limit for p in tf.config.get_visible_devices("GPU")
           for d in tf.config.get_logical_device_configuration(p) or []]
-print("PROBE", json.dumps({"gpus": len(gpus), "granted": pynvml.nvmlDeviceGetCount(), "limits": limits}))
+print("PROBE", json.dumps({"gpus": len(gpus), "granted": granted.value, "limits": limits}))
 """
 
 

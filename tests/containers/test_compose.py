@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.containers.jobs import AWKWARD, AWKWARD_ENV, CPU_IMAGE, SHARED, accuracy, awkward_spec, printed
+from tests.containers.jobs import AWKWARD, AWKWARD_ENV, CPU_IMAGE, GPU_IMAGE, SHARED, accuracy, awkward_spec, printed
 from tests.support import ROOT, wait_until
 
 # Each example: its host, the cards that get a context, and what each service's probe sees.
@@ -118,12 +118,24 @@ def test_workers_that_choose_by_count_get_different_cards(box):
 
 
 def test_an_override_replaces_the_cards(box):
-    show = {"command": ["printenv", "NVIDIA_VISIBLE_DEVICES"]}
+    show = {"command": ["cat", "/etc/fakegpu-host.txt"]}
     box.render({"gpus": [0, 1], "deploy": show}, "compose", "-o", "compose.yaml")
     box.render({"gpus": [3], "deploy": show}, "compose", "-o", "compose.override.yaml")
     project = Project(box, box.dir / "compose.yaml", box.dir / "compose.override.yaml")
     assert len(project.config()["services"]["train"]["deploy"]["resources"]["reservations"]["devices"]) == 1
-    assert re.search(r"\| 3$", project.up(), re.MULTILINE)
+    assert re.findall(r"\|(GPU-[^|]+)\|", project.up()) == [box.machine.uuid(3)]
+
+
+def test_a_hand_written_file_names_cards_by_the_hosts_indices(box):
+    devices = [{"driver": "nvidia", "device_ids": ["2", "3"], "capabilities": ["gpu"]}]
+    service = {
+        "image": GPU_IMAGE,
+        "environment": {"TFLAUNCH_SPEC_YAML": "gpus: [2]"},
+        "command": ["--", "printenv", "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"],
+        "deploy": {"resources": {"reservations": {"devices": devices}}},
+    }
+    output = Project(box, box.machine.write("compose.yaml", json.dumps({"services": {"train": service}}))).up()
+    assert re.findall(r"\| (void|GPU-\S+)$", output, re.MULTILINE) == ["void", box.machine.uuid(2)]
 
 
 def test_a_changed_spec_recreates_the_container(box):

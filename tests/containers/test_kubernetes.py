@@ -90,6 +90,7 @@ def test_the_scheduler_takes_every_right_node_and_no_other(cluster, cpu, gpus, k
         ({"name": "a100 80gb", "count": "all"}, {"a100-first", "a100-second"}),
         ({"min_memory": "24GB", "count": "all"}, {"a10", "a100-first", "a100-second"}),
         ({"min_compute": "8.6", "count": "all"}, {"a10"}),
+        ({"among": [*A100_UUIDS, "GPU-1a2b"], "exclude": [A100_UUIDS[0]], "count": "all"}, {"a100-second", "t4"}),
     ],
 )
 def test_a_claim_gets_the_cards_asked_for(cluster, cpu, gpus, right):

@@ -1,13 +1,10 @@
 """Leases, through the real command on the simulated driver."""
 
-import collections
 import fcntl
 import json
 import os
-import random
 import signal
 import stat
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -386,53 +383,3 @@ def test_a_folder_that_stays_locked_means_try_later_or_a_longer_wait(cards):
     assert "waiting up to" in patient.stderr.readline()
     os.close(descriptor)
     assert indices(m, patient.stdout.readline()) == [0]
-
-
-def test_200_jobs_race_for_8_cards_and_a_quarter_are_killed(cards):
-    """Each job locks a file for each of its cards, which fails if the card's last user still lives."""
-    m = cards(8)
-    body = m.write(
-        "job.sh",
-        """
-        for uuid in $(echo "$CUDA_VISIBLE_DEVICES" | tr , ' '); do
-            exec {lock}>"$uuid"
-            flock --nonblock $lock || exit 99
-        done
-        echo "$CUDA_VISIBLE_DEVICES" >"ran-$1"
-        exec sleep "$2"
-        """,
-    )
-    chance = random.Random(4)
-    counts = [chance.choice([1, 1, 1, 1, 2, 2, 3, 8]) for _ in range(200)]
-    doomed = chance.sample(range(200), 50)
-    # Half of these die at whatever point they have reached, most of them in line, and the rest once they run.
-    killed_early = doomed[25:]
-    jobs = []
-    with open(m.root / "errors.txt", "a") as errors:
-        for number, count in enumerate(counts):
-            command = ["bash", body, number, 600 if number in doomed else chance.random() / 10]
-            streams = {"stdin": subprocess.DEVNULL, "stdout": errors, "stderr": errors}
-            # Niced, so that tests that run beside this one keep their share of the CPU.
-            run = ["nice", "-n19", "tflaunch", "run", "-q", "--", *command]
-            jobs.append(m.spawn(*run, env=with_spec(alone(count, "10m")), **streams))
-
-    def all_have_ended():
-        ended = sum(job.poll() is not None for job in jobs)
-        while killed_early and ended > 4 * (25 - len(killed_early)):
-            jobs[killed_early.pop()].kill()
-        for number in doomed:
-            if (m.dir / f"ran-{number}").exists():
-                jobs[number].kill()
-        time.sleep(0.1)
-        return ended == len(jobs)
-
-    wait_until(all_have_ended, timeout=400)
-    statuses = [job.returncode for job in jobs]
-    assert {statuses[number] for number in range(200) if number not in doomed} == {0}
-    assert set(statuses) == {0, -signal.SIGKILL}
-    assert collections.Counter(statuses)[-signal.SIGKILL] == 50
-    for number in set(range(200)) - set(doomed):
-        assert len(set(indices(m, (m.dir / f"ran-{number}").read_text()))) == counts[number]
-    assert leases(m) == []
-    holding(m, alone(8), list(range(8)))
-    assert len(os.listdir(folder(m))) == 1

@@ -244,6 +244,11 @@ def test_a_count_takes_cards_that_serve_and_fails_only_when_there_are_too_few(ho
     assert set(taken) <= set(free)
     assert plan.env["CUDA_VISIBLE_DEVICES"] == ",".join(gpu.uuid for gpu in taken)
     assert sorted(gpu.uuid for gpu in (*plan.gpus, *plan.passed_over)) == [gpu.uuid for gpu in host.gpus]
+    if wish.get("exclusive") and any(gpu.memory_used_mib for gpu in taken):
+        assert all(gpu in taken for gpu in free if not gpu.memory_used_mib)
+        assert any("is in use by" in warning for warning in plan.warnings)
+    if wish.get("exclusive"):  # It prefers an idle card, however small.
+        free = [gpu for gpu in free if not gpu.memory_used_mib]
     unleased_left = [gpu.memory_free_mib for gpu in free if gpu not in taken and gpu.uuid not in lease_on]
     assert min(gpu.memory_free_mib for gpu in taken) > max(unleased_left, default=0) - 1024
 

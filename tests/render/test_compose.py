@@ -38,6 +38,13 @@ def test_ids_laid_over_a_count_leave_only_the_ids(command):
     assert (request["device_ids"], "count" in request) == (["3"], False)
 
 
+def test_a_count_among_cards_is_chosen_in_the_container_which_has_them_all(command):
+    gpus = {"count": 1, "among": ["2", "3"], "exclude": ["3"], "idle": True}
+    train = service(command, {"gpus": gpus})
+    assert train["environment"]["TFLAUNCH_GRANTED"] == "all"
+    assert inner_spec(train) == {"gpus": gpus}
+
+
 def test_no_gpu_means_no_request_and_the_cpu_target(command):
     found = service(command, "{gpus: none, deploy: {compose: {build: docker/own.Dockerfile}}}")
     assert not {"deploy", "devices"} & set(found)

@@ -21,6 +21,8 @@ from tflaunch.report.redact import Redactor
 from tflaunch.report.sampler import Reading
 
 VERSION_1 = Path(__file__).with_name("run-v1.json")
+# What the simulated driver keeps of an 80 GiB card.
+RESERVED_MIB = 640
 SAMPLED = "nvmlDeviceGetUtilizationRates"
 
 
@@ -79,7 +81,7 @@ def test_an_idle_card_is_pointed_out_and_another_jobs_memory_is_not_counted(mach
     finish(job)
     used, idle, busy_with_others = record_in(m)["gpus"]
     assert (used["peak_memory_mib"], used["idle"]) == (2048, False)
-    assert max(memory for _, memory, _ in used["history"]) == 5000 + 2048 + 9000
+    assert max(memory for _, memory, _ in used["history"]) == RESERVED_MIB + 5000 + 2048 + 9000
     assert (idle["idle"], busy_with_others["idle"]) == (True, True)
     assert (
         "GPU 1 (NVIDIA A100-SXM4-80GB), GPU 2 (NVIDIA A100-SXM4-80GB) sat idle"

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from tflaunch.cli.options import print_json
 from tflaunch.host.faults import NO_DRIVER
-from tflaunch.host.leases import lease_folder, live_leases
+from tflaunch.host.leases import lease_folders, live_leases
 from tflaunch.host.model import Gpu, Host
+from tflaunch.host.nvml import Query
 from tflaunch.host.read import read_host
 from tflaunch.host.usable import as_usable_by
+from tflaunch.plan.neighbours import unlisted_mib
 from tflaunch.plan.visibility import Reach, find_reach
 from tflaunch.protocol.builds import read_build
 from tflaunch.protocol.cuda import tensorflow_site
@@ -23,9 +25,10 @@ CLOSE_LINKS = {"nvlink": "NVLink to", "switch": "one PCIe switch with"}
 @click.command("devices")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, which `plan --host` reads.")
 def command(as_json: bool) -> None:
-    """List the GPUs here, with their memory, use and lease holders."""
-    host = as_usable_by(read_build(tensorflow_site()), read_host(os.environ, links=True, utilization=True))
-    reach = find_reach(replace(host, leases=live_leases(lease_folder(os.environ))), os.environ)
+    """List the GPUs here, with their memory, use, lease holders and other users."""
+    host = read_host(os.environ, Query(links=True, utilization=True, processes=True))
+    host = as_usable_by(read_build(tensorflow_site()), host, os.environ)
+    reach = find_reach(replace(host, leases=live_leases(lease_folders(os.environ))), os.environ)
     if as_json:
         print_json(reach.host)
     elif host.gpus:
@@ -60,8 +63,10 @@ def _print_table(reach: Reach) -> None:
 
 def _notes(gpu: Gpu, host: Host) -> list[str]:
     notes = [gpu.fault.cause] if gpu.fault else ["MIG mode"] if gpu.mig_enabled else []
+    if gpu.caution:
+        notes.append(gpu.caution.cause)
     if gpu.compute_mode == "exclusive_process":
-        notes.append("exclusive-process mode")
+        notes.append("MPS" if gpu.mps else "exclusive-process mode")
     links = {
         link.first if link.second == gpu.uuid else link.second: link.kind
         for link in host.links
@@ -75,4 +80,11 @@ def _notes(gpu: Gpu, host: Host) -> list[str]:
             state = "awaited" if lease.waiting else "held" if lease.exclusive else "shared"
             booked = f", {lease.booked_mib[gpu.uuid]} MiB booked" if gpu.uuid in lease.booked_mib else ""
             notes.append(f"{state} by {lease.owner}{booked}")
+    holders = [lease for lease in host.leases if gpu.uuid in lease.uuids and not lease.waiting]
+    holder_pids = {lease.pid for lease in holders if lease.machine == os.uname().nodename}
+    for process in gpu.processes or ():
+        if process.pid not in holder_pids:
+            notes.append(f"used by {process.owner}" + (f", {process.memory_mib} MiB" if process.memory_mib else ""))
+    if not holders and (unlisted := unlisted_mib(gpu)):
+        notes.append(f"{unlisted} MiB used by processes that the driver does not list")
     return notes

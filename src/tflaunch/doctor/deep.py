@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, error, ok, unchecked
-from tflaunch.doctor.isolation import ending
+from tflaunch.host.isolation import ending
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.errors import TflaunchError, TryLater
 from tflaunch.spec.load import SPEC_VARIABLES

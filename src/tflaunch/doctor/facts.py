@@ -7,11 +7,13 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from tflaunch.doctor.isolation import NoAnswer, isolated
 from tflaunch.doctor.loader import Library, Loaded, libraries_of, load
-from tflaunch.host.model import Fault, Gpu, Host
+from tflaunch.host.isolation import NoAnswer
+from tflaunch.host.model import Gpu, Host
+from tflaunch.host.nvml import CARD_PATIENCE_S, Query
 from tflaunch.host.read import read_host
 from tflaunch.host.usable import as_usable_by
+from tflaunch.launch.acquire import job_environment
 from tflaunch.launch.job_python import JobPython, job_python
 from tflaunch.launch.target import Target
 from tflaunch.protocol.builds import Build, read_build
@@ -52,8 +54,9 @@ def gather(options: SpecOptions, timeout: float, typed_python: str | None) -> Fa
     environ = python.environ | loaded.spec.env
     site = python.interpreter.site if python.interpreter else None
     build = read_build(site)
+    query = Query(processes=True, driver_patience_s=timeout, card_patience_s=min(timeout, CARD_PATIENCE_S))
     return Facts(
-        host=as_usable_by(build, _read_host(timeout)),
+        host=as_usable_by(build, read_host(environ, query), job_environment(loaded, os.environ)),
         loaded=loaded,
         spec_error=spec_error,
         environ=environ,
@@ -63,15 +66,3 @@ def gather(options: SpecOptions, timeout: float, typed_python: str | None) -> Fa
         libraries={library: load(library, build, environ, timeout) for library in libraries_of(build)},
         timeout=timeout,
     )
-
-
-def _read_host(timeout: float) -> Host:
-    host = isolated(lambda: read_host(os.environ), timeout)
-    if isinstance(host, Host):
-        return host
-    if host.hung:
-        fix = "look for Xid errors in `dmesg`, and reboot; if it is only slow to wake, start nvidia-persistenced"
-    else:
-        fix = "reinstall the driver, and remove other copies of libnvidia-ml.so.1 from LD_LIBRARY_PATH"
-    fault = Fault("driver_hangs" if host.hung else "driver_crashes", f"the driver's NVML {host.what}", fix)
-    return Host(gpus=(), fault=fault)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, error, note, ok, unchecked, warning
-from tflaunch.doctor.isolation import NoAnswer
 from tflaunch.doctor.loader import Library, Loaded, search_path
+from tflaunch.host.isolation import NoAnswer
 from tflaunch.protocol import cuda
 from tflaunch.protocol.builds import CPU_DISTRIBUTIONS, Build
 from tflaunch.protocol.messages import dotted

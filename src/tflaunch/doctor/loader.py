@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from tflaunch.doctor.isolation import NoAnswer, isolated
+from tflaunch.doctor.isolation import isolated
+from tflaunch.host.isolation import NoAnswer
 from tflaunch.protocol import cuda
 from tflaunch.protocol.builds import WHEELS, Build
 

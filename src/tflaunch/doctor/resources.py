@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
 
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, note, ok, unchecked, warning
-from tflaunch.host.leases import lease_folder
+from tflaunch.host import leases
 from tflaunch.plan.make import DOCKER_DEFAULT_SHM_MIB
 from tflaunch.protocol.messages import counted
 
@@ -55,12 +54,13 @@ def _check_quota(facts: Facts, cores: int) -> Finding:
 
 
 def _check_lease_folder(facts: Facts) -> Finding:
-    folder = lease_folder(facts.environ).absolute()
-    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
-    if nearest.is_dir() and os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
-        return ok("leases", f"leases are kept in {folder}")
+    writable = [folder for folder in leases.lease_folders(facts.environ) if leases.is_writable(folder)]
+    if shared := [folder for folder in writable if not leases.is_container_private(folder, facts.environ)]:
+        return ok("leases", f"leases are kept in {' and '.join(str(folder.absolute()) for folder in shared)}")
+    folder = leases.lease_folders(facts.environ)[0].absolute()
+    effect = "jobs outside this container do not see its jobs" if writable else "other jobs do not see this user's"
     return warning(
         "lease_folder",
-        f"the lease folder {folder} cannot be written, so other jobs do not see this user's, and `exclusive` fails",
+        f"the lease folder {folder} cannot be written, so {effect}, and `exclusive` cannot hold",
         f"run `sudo install -d -m 777 {folder}`, mount it into containers, or set TFLAUNCH_LEASE_DIR for all jobs",
     )

@@ -14,7 +14,8 @@ from msgspec import Struct
 
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, ok, unchecked, warning
-from tflaunch.doctor.isolation import NoAnswer, isolated
+from tflaunch.doctor.isolation import isolated
+from tflaunch.host.isolation import NoAnswer
 from tflaunch.host.model import Host
 
 HOOK = "nvidia-container-runtime-hook"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tflaunch.host.model import Fault
+from tflaunch.host.isolation import NoAnswer
+from tflaunch.host.model import CARD_HANGS, Fault
 
 NO_DRIVER = "no_driver"
 
@@ -70,6 +71,19 @@ def no_driver(environ: Mapping[str, str], in_container: bool) -> Fault:
             "start it with `--gpus all`, or with a device reservation in Compose",
         )
     return Fault(NO_DRIVER, "there is no NVIDIA driver on this machine", "install the NVIDIA driver")
+
+
+def silent_driver(silence: NoAnswer) -> Fault:
+    if silence.hung:
+        fix = "look for Xid errors in `dmesg`, and reboot; if it is only slow to wake, start nvidia-persistenced"
+    else:
+        fix = "reinstall the driver, and remove other copies of libnvidia-ml.so.1 from LD_LIBRARY_PATH"
+    return Fault("driver_hangs" if silence.hung else "driver_crashes", f"the driver's NVML {silence.what}", fix)
+
+
+def silent_card(silence: NoAnswer) -> Fault:
+    fault = silent_driver(silence)
+    return Fault(CARD_HANGS if silence.hung else fault.code, f"asked about this card, {fault.cause}", fault.fix)
 
 
 COMPUTE_PROHIBITED = Fault(

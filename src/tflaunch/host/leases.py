@@ -1,7 +1,8 @@
 """Leases on cards, with no server.
 
-A job has one file in the lease folder, which names its cards by UUID. The lease lives while that file is locked, so
-the kernel frees it however the job ends. A lock on the folder makes "look, choose, take" one step.
+A job has a file in each lease folder that it can write, which names its cards by UUID. The lease lives while one of
+them is locked, so the kernel frees it however the job ends. A lock on each folder makes "look, choose, take" one
+step.
 """
 
 from __future__ import annotations
@@ -12,31 +13,63 @@ import fcntl
 import os
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from tflaunch.host.model import Lease
+from tflaunch.host.read import CONTAINER_FILES
 from tflaunch.protocol.files import lock
+from tflaunch.protocol.lease_files import FIRST_DESCRIPTOR, SUFFIX
 
 DEFAULT_DIR = "/run/lock/tflaunch"
-SUFFIX = ".lease"
+# For where only root can write /run/lock, as systemd has it, and for Apptainer, which shares /var/tmp with the host.
+FALLBACK_DIR = "/var/tmp/tflaunch-leases"
+APPTAINER_VARIABLES = ("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER")
 MAX_LEASE_BYTES = 1 << 16
 # The folder is locked for milliseconds. Longer means that its holder was stopped.
 LOCK_PATIENCE_S = 20.0
 # A waiting job writes its file at every look. One that has not for this long was stopped, and must not stop the line.
 WAITER_SILENCE_S = 60.0
-# Clear of the standard streams, which may be closed, and of the numbers that shell scripts redirect.
-FIRST_DESCRIPTOR = 113
 
 
 class FolderLocked(OSError):
     pass
 
 
+def lease_folders(environ: Mapping[str, str]) -> list[Path]:
+    """Always in this order, in which they are locked."""
+    if named := environ.get("TFLAUNCH_LEASE_DIR"):
+        return [Path(named)]
+    # Anyone may have made the fallback, and a link there would send this user's files elsewhere.
+    return [Path(DEFAULT_DIR), *([] if os.path.islink(FALLBACK_DIR) else [Path(FALLBACK_DIR)])]
+
+
 def lease_folder(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("TFLAUNCH_LEASE_DIR") or DEFAULT_DIR)
+    """The first that can be written, if any can."""
+    folders = lease_folders(environ)
+    return next(filter(is_writable, folders), folders[0])
+
+
+def is_writable(folder: Path) -> bool:
+    nearest = _nearest_existing(folder)
+    return nearest.is_dir() and os.access(nearest, os.R_OK | os.W_OK | os.X_OK)
+
+
+def is_container_private(folder: Path, environ: Mapping[str, str]) -> bool:
+    """Whether this folder is on a container's own disk, where no job outside would look."""
+    if any(map(environ.get, APPTAINER_VARIABLES)):
+        # With --contain, /var/tmp is in the same scratch space as the resolv.conf that Apptainer writes.
+        own = ["/", "/etc/resolv.conf"]
+    else:
+        # A container whose /run/lock is its own usually has GPUs of its own too, so only the fallback counts.
+        own = ["/"] if folder == Path(FALLBACK_DIR) and any(map(os.path.exists, CONTAINER_FILES)) else []
+    return _nearest_existing(folder).stat().st_dev in {os.stat(path).st_dev for path in own if os.path.exists(path)}
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(filter(os.path.exists, (folder, *folder.absolute().parents)))
 
 
 def inherited_tokens(environ: Mapping[str, str]) -> list[str]:
@@ -45,20 +78,34 @@ def inherited_tokens(environ: Mapping[str, str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Make the folder if need be, and keep other jobs from choosing cards. Raises OSError if it is unusable."""
-    if not folder.is_dir():
-        _make_for_everyone(folder)
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    # Ctrl-Z has to wait until the lock is given back.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
-    try:
-        if not lock(descriptor, patience_s=LOCK_PATIENCE_S):
-            raise FolderLocked(errno.EBUSY, "another job, perhaps a stopped one, keeps it locked")
-        yield
-    finally:
-        os.close(descriptor)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+def locked(folders: Sequence[Path]) -> Iterator[list[Path]]:
+    """Make the folders if need be, and keep other jobs from choosing cards. Yields those that could be opened.
+
+    Raises OSError if there is none. One that cannot be written is locked too, for the jobs that use only that one.
+    """
+    with contextlib.ExitStack() as stack:
+        # Ctrl-Z has to wait until the locks are given back.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        opened: list[Path] = []
+        errors = []
+        for folder in folders:
+            try:
+                if not folder.is_dir():
+                    _make_for_everyone(folder)
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            except OSError as error:
+                errors.append(error)
+                continue
+            stack.callback(os.close, descriptor)
+            if any(map(folder.samefile, opened)):
+                continue
+            if not lock(descriptor, patience_s=LOCK_PATIENCE_S):
+                raise FolderLocked(errno.EBUSY, "another job, perhaps a stopped one, keeps it locked", folder)
+            opened.append(folder)
+        if not opened:
+            raise errors[0]
+        yield opened
 
 
 def _make_for_everyone(folder: Path) -> None:
@@ -72,13 +119,13 @@ def _make_for_everyone(folder: Path) -> None:
         os.umask(umask)
 
 
-def live_leases(folder: Path, *, sweep: bool = False) -> tuple[Lease, ...]:
-    """The leases of living jobs, oldest first. `sweep` removes dead jobs' files, and needs the folder's lock."""
-    try:
-        paths = [entry.path for entry in os.scandir(folder) if entry.name.endswith(SUFFIX)]
-    except OSError:
-        return ()
-    leases = []
+def live_leases(folders: Sequence[Path], *, sweep: bool = False) -> tuple[Lease, ...]:
+    """The leases of living jobs, oldest first. `sweep` removes dead jobs' files, and needs the folders' locks."""
+    paths = []
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            paths += [entry.path for entry in os.scandir(folder) if entry.name.endswith(SUFFIX)]
+    leases = {}
     for path in paths:
         with contextlib.suppress(OSError, ValueError):
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -86,33 +133,54 @@ def live_leases(folder: Path, *, sweep: bool = False) -> tuple[Lease, ...]:
                 if not lock(descriptor, shared=True):
                     lease = msgspec.json.decode(os.read(descriptor, MAX_LEASE_BYTES), type=Lease)
                     if not lease.waiting or time.time() - os.fstat(descriptor).st_mtime < WAITER_SILENCE_S:
-                        leases.append(lease)
+                        leases[lease.token] = lease
                 elif sweep:
                     os.unlink(path)
             finally:
                 os.close(descriptor)
-    return tuple(sorted(leases, key=lambda lease: (lease.since, lease.token)))
+    return tuple(sorted(leases.values(), key=lambda lease: (lease.since, lease.token)))
 
 
 class HeldLease:
-    """This job's lease file. It stays locked across `exec`, for as long as any process has it open."""
+    """This job's lease files. They stay locked across `exec`, for as long as any process has them open."""
 
-    def __init__(self, folder: Path, token: str) -> None:
+    def __init__(self, token: str) -> None:
         self.token = token
-        self._path = folder / f"{token}{SUFFIX}"
-        with self._path.open("xb") as file:
-            os.fchmod(file.fileno(), 0o644)
-            fcntl.flock(file, fcntl.LOCK_EX)
-            # Unlike Python's own descriptors, this copy is inherited.
-            self.descriptor = fcntl.fcntl(file, fcntl.F_DUPFD, FIRST_DESCRIPTOR)
+        self._descriptors: dict[Path, int] = {}
 
-    def write(self, lease: Lease) -> None:
-        data = msgspec.json.encode(lease)
-        if os.pwrite(self.descriptor, data, 0) < len(data):
+    @property
+    def folders(self) -> list[Path]:
+        return list(self._descriptors)
+
+    def write(self, lease: Lease, folders: Sequence[Path]) -> None:
+        """Write to each of these folders that allows it. Raises OSError if none does."""
+        data, errors = msgspec.json.encode(lease), []
+        for folder in folders:
+            try:
+                self._write_in(folder, data)
+            except OSError as error:
+                errors.append(error)
+                self._release_in(folder)
+        if len(errors) == len(folders):
+            raise errors[0]
+
+    def _write_in(self, folder: Path, data: bytes) -> None:
+        if folder not in self._descriptors:
+            with (folder / f"{self.token}{SUFFIX}").open("xb") as file:
+                os.fchmod(file.fileno(), 0o644)
+                fcntl.flock(file, fcntl.LOCK_EX)
+                # Unlike Python's own descriptors, this copy is inherited.
+                self._descriptors[folder] = fcntl.fcntl(file, fcntl.F_DUPFD, FIRST_DESCRIPTOR)
+        if os.pwrite(self._descriptors[folder], data, 0) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        os.ftruncate(self.descriptor, len(data))
+        os.ftruncate(self._descriptors[folder], len(data))
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):
-            self._path.unlink()
-        os.close(self.descriptor)
+        for folder in self.folders:
+            self._release_in(folder)
+
+    def _release_in(self, folder: Path) -> None:
+        if folder in self._descriptors:
+            with contextlib.suppress(OSError):
+                (folder / f"{self.token}{SUFFIX}").unlink()
+            os.close(self._descriptors.pop(folder))

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Capability = Annotated[str, Meta(pattern=r"^\d+\.\d+$")]
+CARD_HANGS = "card_hangs"
 
 
 class Fault(Struct, frozen=True):
@@ -17,6 +18,24 @@ class Fault(Struct, frozen=True):
     fix: str
 
 
+class Process(Struct, frozen=True, kw_only=True):
+    """A process that computes on a card. What the driver or /proc does not tell is None."""
+
+    pid: int
+    memory_mib: int | None = None
+    user: str | None = None
+    command: str | None = None
+
+    @property
+    def is_mps_server(self) -> bool:
+        # The kernel keeps 15 characters of a name.
+        return self.command == "nvidia-cuda-mps"
+
+    @property
+    def owner(self) -> str:
+        return f"{self.user}'s {self.command} (pid {self.pid})" if self.command else f"pid {self.pid}"
+
+
 class Gpu(Struct, frozen=True, kw_only=True):
     """A card, or a MIG slice of the card with that index. A figure that the driver does not give is None."""
 
@@ -25,6 +44,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     name: str = ""
     memory_total_mib: int | None = None
     memory_free_mib: int | None = None
+    # What the driver keeps for itself. It is part of the total, and never free.
+    memory_reserved_mib: int | None = None
     utilization: int | None = None
     compute_capability: Capability | None = None
     compute_mode: Literal["default", "prohibited", "exclusive_process"] = "default"
@@ -34,6 +55,15 @@ class Gpu(Struct, frozen=True, kw_only=True):
     slice_index: int | None = None
     mig_profile: str | None = None
     mig_instance: str | None = None
+    # Why the job's TensorFlow may fail on it.
+    caution: Fault | None = None
+    # In a container that has some of the host's cards: its index there.
+    host_index: int | None = None
+    virtual: bool = False
+    mps: bool = False
+    # None if they were not read, or the driver does not tell. In a container the list may be empty all the same.
+    processes: tuple[Process, ...] | None = None
+    graphics_mib: int = 0
 
     @property
     def is_slice(self) -> bool:
@@ -46,6 +76,11 @@ class Gpu(Struct, frozen=True, kw_only=True):
     @property
     def title(self) -> str:
         return f"GPU {self.label} ({self.name})" if self.name else f"GPU {self.label}"
+
+    @property
+    def memory_used_mib(self) -> int:
+        """With the driver's reserve."""
+        return (self.memory_total_mib or 0) - (self.memory_free_mib or 0)
 
     @property
     def capability(self) -> tuple[int, ...] | None:
@@ -102,3 +137,7 @@ class Host(Struct, frozen=True, kw_only=True):
     def devices(self) -> list[Gpu]:
         """Every card, each followed by its slices."""
         return [device for gpu in self.gpus for device in (gpu, *gpu.slices)]
+
+    @property
+    def hung(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if gpu.fault and gpu.fault.code == CARD_HANGS]

@@ -4,151 +4,176 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+import os
+from collections.abc import Callable, Iterator, Mapping
+from ctypes import c_void_p
+from typing import Literal, TypeVar
 
-import pynvml
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tflaunch.host import faults
-from tflaunch.host.model import Gpu, Host, Link
+from tflaunch.host.model import Gpu, Host, Link, Process
+from tflaunch.protocol import nvml_calls as calls
+from tflaunch.protocol.nvml_calls import NvmlError, number, optional, pair, text
 
-MIB = 1 << 20
+T = TypeVar("T")
 P2P_NVLINK = 2
+VGPU = 2
+CARD_PATIENCE_S = 5.0
+# Each lists the host's cards by bus id, also in a container. The legacy toolkit hides some from the second.
+CARD_LISTS = ("/sys/bus/pci/drivers/nvidia", "/proc/driver/nvidia/gpus")
 COMPUTE_MODES: dict[int, Literal["prohibited", "exclusive_process"]] = {2: "prohibited", 3: "exclusive_process"}
-LINK_KINDS: dict[int, Literal["switch", "switches", "bridge", "numa"]] = {
+LINK_KINDS: dict[int | None, Literal["switch", "switches", "bridge", "numa"]] = {
     0: "switch",
     10: "switch",
     20: "switches",
     30: "bridge",
     40: "numa",
 }
-# These say that one figure is not to be had here (WSL2, a MIG parent, an older driver), not that the card is broken.
-NO_ANSWER = {
-    pynvml.NVML_ERROR_INVALID_ARGUMENT,
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_NOT_FOUND,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-}
 
 
-def read_driver(*, links: bool, utilization: bool) -> Host | None:
-    """The driver and its cards, or None where there is no NVML library."""
+class Query(Struct, frozen=True, kw_only=True):
+    """What to read beside the cards' fixed facts and memory, as each costs time, and how long to wait for answers."""
+
+    links: bool = False
+    utilization: bool = False
+    processes: bool = False
+    host_indices: bool = False
+    driver_patience_s: float = 60.0
+    card_patience_s: float = CARD_PATIENCE_S
+
+
+class Reading(Struct, frozen=True, omit_defaults=True):
+    """One step of the reading. `asking` is what is known so far of the card that the next calls are about."""
+
+    host: Host | None = None
+    asking: Gpu | None = None
+    card: Gpu | None = None
+    last: bool = False
+
+
+def readings(query: Query, known: Mapping[int, Gpu]) -> Iterator[Reading]:
+    """The driver, and then each card that is not yet `known`. With no NVML library, there is only the last step."""
     try:
-        with session():
-            version = pynvml.nvmlSystemGetDriverVersion()
-            cuda = optional(pynvml.nvmlSystemGetCudaDriverVersion)
-            gpus = tuple(_read_card(index, utilization) for index in range(pynvml.nvmlDeviceGetCount()))
-            return Host(
-                gpus=gpus,
-                driver_version=version,
-                cuda_version=cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
-                links=tuple(_read_links(gpus)) if links else (),
+        with calls.session():
+            version, cuda = text("SystemGetDriverVersion"), optional(number, "SystemGetCudaDriverVersion")
+            host = Host(
+                gpus=(), driver_version=version, cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
             )
-    except pynvml.NVMLError as error:
-        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-            return None
-        return Host(gpus=(), fault=faults.nvml_fault(error.value))
+            count = number("DeviceGetCount_v2")
+            buses = _host_buses() if query.host_indices else []
+            yield Reading(host)
+            cards = dict(known)
+            for index in sorted(set(range(count)) - set(known)):
+                for reading in _read_card(Gpu(index=index), query, buses if len(buses) > count else []):
+                    yield reading
+                    cards |= {index: reading.card} if reading.card else {}
+            if query.links:
+                yield Reading(replace(host, links=tuple(_read_links([cards[index] for index in sorted(cards)]))))
+    except NvmlError as error:
+        if error.code != calls.LIBRARY_NOT_FOUND:
+            yield Reading(Host(gpus=(), fault=faults.nvml_fault(error.code)))
+    yield Reading(last=True)
 
 
-@contextlib.contextmanager
-def session() -> Iterator[None]:
-    pynvml.nvmlInit()
+def _host_buses() -> list[tuple[int, ...]]:
+    lists = (os.listdir(folder) for folder in CARD_LISTS if os.access(folder, os.R_OK))
+    return sorted({_bus(name) for names in lists for name in names if name.count(":") == 2})
+
+
+def _bus(bus_id: str) -> tuple[int, ...]:
+    return tuple(int(part, 16) for part in bus_id.replace(".", ":").split(":"))
+
+
+def _read_card(gpu: Gpu, query: Query, host_buses: list[tuple[int, ...]]) -> Iterator[Reading]:
     try:
-        yield
-    finally:
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
-
-
-def optional(query: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in NO_ANSWER:
-            return None
-        raise
-
-
-def _read_card(index: int, utilization: bool) -> Gpu:
-    gpu = Gpu(index=index)
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        gpu = replace(gpu, uuid=pynvml.nvmlDeviceGetUUID(handle))
-        gpu = replace(gpu, name=optional(pynvml.nvmlDeviceGetName, handle) or "")
-        capability = optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-        mig_mode = optional(pynvml.nvmlDeviceGetMigMode, handle)
-        rates = _utilization(handle) if utilization else None
+        yield Reading(asking=gpu)
+        handle = calls.handle("DeviceGetHandleByIndex_v2", gpu.index)
+        gpu = replace(gpu, uuid=text("DeviceGetUUID", handle))
+        gpu = replace(gpu, name=optional(text, "DeviceGetName", handle) or "")
+        # NVML numbers cards in the order of their buses.
+        if host_buses and (bus_id := _ask(calls.bus_id, handle)) and _bus(bus_id) in host_buses:
+            gpu = replace(gpu, host_index=host_buses.index(_bus(bus_id)))
+        yield Reading(asking=gpu)
+        capability = optional(pair, "DeviceGetCudaComputeCapability", handle)
+        mig_mode = optional(pair, "DeviceGetMigMode", handle)
+        percent = _ask(calls.utilization, handle) if query.utilization else None
         gpu = replace(
-            _with_memory(gpu, handle),
+            gpu,
             compute_capability=capability and "{}.{}".format(*capability),
-            compute_mode=COMPUTE_MODES.get(optional(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
+            compute_mode=COMPUTE_MODES.get(optional(number, "DeviceGetComputeMode", handle) or 0, "default"),
             mig_enabled=bool(mig_mode and mig_mode[0]),
-            utilization=rates and rates.gpu,
+            utilization=percent,
+            virtual=_ask(number, "DeviceGetVirtualizationMode", handle) == VGPU,
         )
+        gpu = _with_use(gpu, handle, query)
         if gpu.mig_enabled:
-            gpu = replace(gpu, slices=tuple(_read_slices(gpu, handle)))
-    except pynvml.NVMLError as error:
-        return replace(gpu, fault=faults.nvml_fault(error.value))
-    if gpu.compute_mode == "prohibited":
-        return replace(gpu, fault=faults.COMPUTE_PROHIBITED)
-    return gpu
+            gpu = replace(gpu, slices=tuple(_read_slices(gpu, handle, query)))
+        if gpu.compute_mode == "prohibited":
+            gpu = replace(gpu, fault=faults.COMPUTE_PROHIBITED)
+    except NvmlError as error:
+        gpu = replace(gpu, fault=faults.nvml_fault(error.code))
+    yield Reading(card=gpu)
 
 
-def _utilization(handle: Any) -> Any:
-    # A run never asks for this, so its failure must not mark a card that a run would use.
-    with contextlib.suppress(pynvml.NVMLError):
-        return pynvml.nvmlDeviceGetUtilizationRates(handle)
-    return None
-
-
-def _with_memory(gpu: Gpu, handle: Any) -> Gpu:
-    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    if memory is None:
+def _with_use(gpu: Gpu, handle: c_void_p, query: Query) -> Gpu:
+    """With its memory and, where they matter, its processes."""
+    if memory := optional(calls.memory, handle):
+        gpu = replace(
+            gpu, memory_total_mib=memory.total, memory_free_mib=memory.free, memory_reserved_mib=memory.reserved
+        )
+    if not query.processes and gpu.compute_mode != "exclusive_process":
         return gpu
-    return replace(gpu, memory_total_mib=memory.total // MIB, memory_free_mib=memory.free // MIB)
+    if (computing := _ask(calls.processes, "Compute", handle)) is None:
+        return gpu
+    computing |= _ask(calls.processes, "MPSCompute", handle) or {}
+    drawing = _ask(calls.processes, "Graphics", handle) or {}
+    return replace(
+        gpu,
+        processes=tuple(Process(pid=pid, memory_mib=size) for pid, size in computing.items()),
+        graphics_mib=sum(size or 0 for pid, size in drawing.items() if pid not in computing),
+    )
 
 
-def _read_slices(parent: Gpu, parent_handle: Any) -> Iterator[Gpu]:
-    slots = range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent_handle) or 0)
+def _read_slices(parent: Gpu, parent_handle: c_void_p, query: Query) -> Iterator[Gpu]:
+    slots = range(optional(number, "DeviceGetMaxMigDeviceCount", parent_handle) or 0)
     for slot in slots:
-        handle = optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent_handle, slot)
+        handle = optional(calls.handle, "DeviceGetMigDeviceHandleByIndex", parent_handle, slot)
         if handle is None:
             continue
-        name = optional(pynvml.nvmlDeviceGetName, handle) or parent.name
+        name = optional(text, "DeviceGetName", handle) or parent.name
         instance = [
-            optional(query, handle)
-            for query in (pynvml.nvmlDeviceGetGpuInstanceId, pynvml.nvmlDeviceGetComputeInstanceId)
+            optional(number, function, handle) for function in ("DeviceGetGpuInstanceId", "DeviceGetComputeInstanceId")
         ]
         mig_slice = Gpu(
             index=parent.index,
             slice_index=slot,
-            uuid=pynvml.nvmlDeviceGetUUID(handle),
+            uuid=text("DeviceGetUUID", handle),
             name=name,
             compute_capability=parent.compute_capability,
             mig_profile=name.partition(" MIG ")[2].lower() or None,
             mig_instance=None if None in instance else "MIG-{}/{}/{}".format(parent.uuid, *instance),
         )
-        yield _with_memory(mig_slice, handle)
+        yield _with_use(mig_slice, handle, query)
 
 
-def _read_links(gpus: tuple[Gpu, ...]) -> Iterator[Link]:
+def _read_links(gpus: list[Gpu]) -> Iterator[Link]:
     handles = {}
     for gpu in gpus:
         if not gpu.fault and not gpu.mig_enabled:
-            with contextlib.suppress(pynvml.NVMLError):
-                handles[gpu.uuid] = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+            with contextlib.suppress(NvmlError):
+                handles[gpu.uuid] = calls.handle("DeviceGetHandleByIndex_v2", gpu.index)
     for first, second in itertools.combinations(handles, 2):
-        if _ask(pynvml.nvmlDeviceGetP2PStatus, handles[first], handles[second], P2P_NVLINK) == 0:
+        if _ask(number, "DeviceGetP2PStatus", handles[first], handles[second], P2P_NVLINK) == 0:
             yield Link(first, second, "nvlink")
-        elif kind := LINK_KINDS.get(_ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, handles[first], handles[second])):
+        elif kind := LINK_KINDS.get(_ask(number, "DeviceGetTopologyCommonAncestor", handles[first], handles[second])):
             yield Link(first, second, kind)
 
 
-def _ask(query: Callable[..., int], *arguments: Any) -> int:
-    """An answer about topology, or -1: it only breaks ties, so no failure here matters."""
+def _ask(query: Callable[..., T], *arguments: object) -> T | None:
+    """An answer that a job can do without, or None. No failure here marks the card as broken."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
-        return -1
+    except NvmlError:
+        return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -11,23 +11,27 @@ from msgspec.structs import replace
 
 from tflaunch.host import faults, nvml
 from tflaunch.host.cgroup import cpu_quota
-from tflaunch.host.model import Host
+from tflaunch.host.driver import read_driver
+from tflaunch.host.model import Gpu, Host
+from tflaunch.host.users import with_owners
 from tflaunch.protocol import cuda
 from tflaunch.protocol.errors import UsageError
+from tflaunch.protocol.nvml_calls import MIB
 
 CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 CONTAINER_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST", "TFLAUNCH_GRANTED")
 
 
-def read_host(environ: Mapping[str, str], *, links: bool = False, utilization: bool = False) -> Host:
-    """This machine, without its leases. Links and utilization cost time, so they are read only on request."""
+def read_host(environ: Mapping[str, str], query: nvml.Query, hung: Iterable[Gpu] = ()) -> Host:
+    """This machine, without its leases. The cards known as `hung` are not asked again."""
     in_container = any(map(os.path.exists, CONTAINER_FILES)) or any(map(environ.get, CONTAINER_VARIABLES))
-    host = nvml.read_driver(links=links, utilization=utilization)
+    host = read_driver(replace(query, host_indices=in_container), hung)
     if host is None:
         has_cuda = cuda.load_error(cuda.DRIVER_LIBRARY) is None
         host = Host(gpus=(), fault=faults.NVML_MISSING if has_cuda else faults.no_driver(environ, in_container))
     return replace(
         host,
+        gpus=tuple(with_owners(gpu, environ) for gpu in host.gpus),
         in_container=in_container,
         cpu_count=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         cpu_quota=cpu_quota(),
@@ -50,4 +54,4 @@ def _shared_memory_mib() -> int | None:
         usage = os.statvfs("/dev/shm")
     except OSError:
         return None
-    return usage.f_blocks * usage.f_frsize // nvml.MIB
+    return usage.f_blocks * usage.f_frsize // MIB

@@ -2,22 +2,90 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+
 from msgspec.structs import replace
 
+from tflaunch.host.isolation import Isolated, NoAnswer
 from tflaunch.host.model import Fault, Gpu, Host
+from tflaunch.protocol import compatibility, cuda
 from tflaunch.protocol.builds import Build
-from tflaunch.protocol.compatibility import card_problem, driver_problem
+from tflaunch.protocol.compatibility import Problem
+from tflaunch.protocol.handoff import VISIBLE_VARIABLE
 from tflaunch.protocol.releases import release_of
 
+PATIENCE_S = 20.0
+ATTRIBUTE_VIRTUAL_MEMORY = 102
 
-def as_usable_by(build: Build, host: Host) -> Host:
-    """The host, with a fault on the driver or on each card that this build cannot use."""
+
+def as_usable_by(build: Build, host: Host, environ: Mapping[str, str]) -> Host:
+    """The host, with a fault on what this build cannot use, and a caution on each card where it may fail."""
+    if host.fault or not host.gpus:
+        return host
+    driver, driver_cuda = str(host.driver_version), release_of(host.cuda_version or "")
+    if driver_cuda < build.cuda:
+        driver_cuda = max(driver_cuda, _cuda_of_driver_library())
+    old_driver = compatibility.driver_problem(build, driver, driver_cuda)
+    if old_driver and old_driver.certain:
+        return replace(host, fault=_as_fault(old_driver))
+
+    def problems(gpu: Gpu) -> list[Problem | None]:
+        if gpu.fault or not gpu.capability:
+            return []
+        found = [old_driver, compatibility.card_problem(build, gpu.capability, driver, driver_cuda, environ)]
+        if gpu.virtual and build.release >= compatibility.FIRST_THAT_NEEDS_VIRTUAL_MEMORY:
+            found.append(compatibility.no_virtual_memory(build) if _lacks_virtual_memory(gpu.uuid) else None)
+        if compatibility.needs_old_cudnn(build, gpu.capability):
+            folders = (*environ.get("LD_LIBRARY_PATH", "").split(":"), *build.library_folders())
+            path = cuda.find_file(build.file_of("cudnn"), list(filter(None, folders))) or build.file_of("cudnn")
+            found.append(compatibility.cudnn_problem(build, _cudnn_version(path)))
+        return found
 
     def judged(gpu: Gpu) -> Gpu:
-        problem = card_problem(build, gpu.capability) if gpu.capability and not gpu.fault else None
-        return (
-            replace(gpu, fault=problem and Fault(*problem), slices=tuple(map(judged, gpu.slices))) if problem else gpu
-        )
+        found = list(filter(None, problems(gpu)))
+        fault = next((_as_fault(problem) for problem in found if problem.certain), gpu.fault)
+        caution = _as_fault(found[0]) if found and not fault else None
+        return replace(gpu, fault=fault, caution=caution, slices=tuple(map(judged, gpu.slices)))
 
-    problem = driver_problem(build, str(host.driver_version), release_of(host.cuda_version or ""))
-    return replace(host, gpus=tuple(map(judged, host.gpus)), fault=host.fault or (problem and Fault(*problem)))
+    return replace(host, gpus=tuple(map(judged, host.gpus)))
+
+
+def _as_fault(problem: Problem) -> Fault:
+    return Fault(problem.code, problem.cause, problem.fix)
+
+
+def _ask(question: Callable[[], Sequence[int]]) -> tuple[int, ...]:
+    """The numbers that a library gives, or none. Loading it here would leave it in the job, after `configure()`."""
+    with Isolated(lambda: [" ".join(map(str, question())).encode()]) as child:
+        answer = child.answer(PATIENCE_S)
+    return () if isinstance(answer, NoAnswer) else tuple(map(int, answer.split()))
+
+
+@functools.cache
+def _cuda_of_driver_library() -> tuple[int, ...]:
+    return _ask(cuda.driver_library_version)
+
+
+@functools.cache
+def _cudnn_version(path: str) -> tuple[int, ...]:
+    def question() -> list[int]:
+        library, parts = ctypes.CDLL(path), [ctypes.c_int(), ctypes.c_int()]
+        for which, part in enumerate(parts):
+            library.cudnnGetProperty(which, ctypes.byref(part))
+        return [part.value for part in parts]
+
+    return _ask(question)
+
+
+@functools.cache
+def _lacks_virtual_memory(uuid: str) -> bool:
+    def question() -> list[int]:
+        os.environ[VISIBLE_VARIABLE] = uuid
+        library, has = ctypes.CDLL(cuda.DRIVER_LIBRARY), ctypes.c_int()
+        failed = library.cuInit(0) or library.cuDeviceGetAttribute(ctypes.byref(has), ATTRIBUTE_VIRTUAL_MEMORY, 0)
+        return [] if failed else [has.value]
+
+    return _ask(question) == (0,)

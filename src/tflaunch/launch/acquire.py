@@ -6,19 +6,23 @@ import contextlib
 import getpass
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tflaunch.host import leases
 from tflaunch.host.leases import HeldLease
-from tflaunch.host.model import Fault, Host, Lease
+from tflaunch.host.model import Fault, Gpu, Host, Lease
+from tflaunch.host.nvml import CARD_PATIENCE_S, Query
 from tflaunch.host.read import read_host
 from tflaunch.host.usable import as_usable_by
+from tflaunch.host.users import printable, user_name
 from tflaunch.plan.cluster import Cluster
 from tflaunch.plan.make import make_plan
 from tflaunch.plan.model import Plan
+from tflaunch.plan.neighbours import other_users
 from tflaunch.plan.sharing import Busy, Sharing
 from tflaunch.protocol import cuda
 from tflaunch.protocol.builds import Build
@@ -28,6 +32,10 @@ from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus
 
 FIRST_REMINDER_S = 60.0
+# How long a job that wants no GPU waits for the driver, whose answers it only records.
+UNNEEDED_PATIENCE_S = 2.0
+# How long a card gets to answer when the job cannot do without it. A busy driver may only be slow.
+NEEDED_PATIENCE_S = 20.0
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 5.0
 
 
@@ -39,13 +47,29 @@ class Grant(NamedTuple):
     host: Host
 
 
-def host_for(loaded: LoadedSpec, environ: Mapping[str, str], tensorflow: Build | None = None) -> Host:
+def job_environment(loaded: LoadedSpec, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that decide what CUDA does in the job."""
+    cache = loaded.spec.runtime.cache
+    return {**({"CUDA_CACHE_PATH": cache} if cache else {}), **environ, **loaded.spec.env}
+
+
+def host_for(
+    loaded: LoadedSpec,
+    environ: Mapping[str, str],
+    tensorflow: Build | None = None,
+    hung: Sequence[Gpu] = (),
+    card_patience_s: float = CARD_PATIENCE_S,
+) -> Host:
     """This machine, read as far as the spec needs it. `tensorflow` is the job's, unless that runs in a container."""
-    wanted = loaded.spec.gpus or Gpus()
-    host = read_host(environ, links=isinstance(wanted.count, int) and wanted.count * loaded.spec.workers.count > 1)
-    if not tensorflow or not wanted.count or not host.gpus:
+    wanted, environ = loaded.spec.gpus or Gpus(), job_environment(loaded, environ)
+    if not wanted.count:
+        return read_host(environ, Query(driver_patience_s=UNNEEDED_PATIENCE_S, card_patience_s=UNNEEDED_PATIENCE_S))
+    several = isinstance(wanted.count, int) and wanted.count * loaded.spec.workers.count > 1
+    query = Query(links=several, processes=wanted.exclusive or wanted.idle, card_patience_s=card_patience_s)
+    host = read_host(environ, query, hung)
+    if not tensorflow or not host.gpus:
         return host
-    host = as_usable_by(tensorflow, host)
+    host = as_usable_by(tensorflow, host, environ)
     if not host.fault and (problem := cuda.build_problem(tensorflow)):
         return replace(host, fault=Fault("cuda_libraries", problem.cause, problem.fix))
     return host
@@ -54,7 +78,7 @@ def host_for(loaded: LoadedSpec, environ: Mapping[str, str], tensorflow: Build |
 def with_rivals(host: Host, environ: Mapping[str, str], own: Lease | None = None, *, sweep: bool = False) -> Host:
     """The host with the leases that this job must respect: other holders, and the jobs ahead of it in line."""
     inherited = leases.inherited_tokens(environ)
-    live = leases.live_leases(leases.lease_folder(environ), sweep=sweep)
+    live = leases.live_leases(leases.lease_folders(environ), sweep=sweep)
     # A nested run skips the line, which may be waiting for its parent to end.
     nested = any(lease.token in inherited for lease in live)
 
@@ -86,17 +110,27 @@ def acquire(
         debug(f"taking GPU {gpu.label} ({gpu.uuid}) for worker {gpu.worker}, booking {gpu.booked_mib} MiB")
     for other in plan.passed_over:
         debug(f"passing over GPU {other.label}: {other.reason}")
-    debug(f"lease {claim.held.token} in {claim.folder}" if claim.held else "no lease is held")
+    debug(
+        f"lease {claim.held.token} in {', '.join(map(str, claim.held.folders))}" if claim.held else "no lease is held"
+    )
     return Grant(plan, claim.held, host)
 
 
 def _wait_in_line(claim: _Claim, tensorflow: Build | None) -> tuple[Plan, Host]:
     wait, started, next_reminder = claim.wanted.wait, time.monotonic(), 0.0
-    waited = 0.0
+    waited, patience_s = 0.0, CARD_PATIENCE_S
+    hung: list[Gpu] = []
     while True:
+        host = host_for(claim.loaded, claim.environ, tensorflow, hung, patience_s)
+        hung = host.hung
         try:
-            host = host_for(claim.loaded, claim.environ, tensorflow)
             return claim.attempt(host, can_wait=waited < wait), host
+        except GpuUnavailable:
+            if not hung or patience_s == NEEDED_PATIENCE_S:
+                raise
+            say(f"{hung[0].title} does not answer; asking again for up to {NEEDED_PATIENCE_S:g}s")
+            hung, patience_s = [], NEEDED_PATIENCE_S
+            continue
         except TryLater as busy:
             if not wait:
                 raise
@@ -117,15 +151,16 @@ class _Claim:
         self.environ = environ
         self.cluster = cluster
         self.wanted = loaded.spec.gpus or Gpus()
-        self.folder = leases.lease_folder(environ)
+        self.folders = leases.lease_folders(environ)
         self.held: HeldLease | None = None
         self.pause = SHORTEST_PAUSE_S
+        self._held_at_last_look: set[str] = set()
         self.lease = Lease(
             token=os.urandom(8).hex(),
-            user=_printable(_user()),
+            user=_user(),
             pid=os.getpid(),
             machine=os.uname().nodename,
-            command=_printable(description),
+            command=printable(description),
             since=time.time(),
             exclusive=self.wanted.exclusive,
             within=tuple(leases.inherited_tokens(environ)),
@@ -134,33 +169,51 @@ class _Claim:
     def attempt(self, host: Host, *, can_wait: bool) -> Plan:
         if host.fault or not host.gpus or not self.wanted.count:
             return make_plan(self.loaded, host, self.environ, self.cluster)
+        first = self.folders[0]
+        fix = f"run `sudo install -d -m 777 {first}`, or point TFLAUNCH_LEASE_DIR at a folder for all jobs"
         try:
-            with leases.locked(self.folder):
-                return self._choose(with_rivals(host, self.environ, self.lease, sweep=True), can_wait, self._record)
+            with leases.locked(self.folders) as folders:
+                plan = self._choose(with_rivals(host, self.environ, self.lease, sweep=True), can_wait, folders)
         except OSError as error:
             needs_lease = self.wanted.exclusive and not self.lease.within
             if isinstance(error, leases.FolderLocked) and (needs_lease or can_wait):
                 raise TryLater(
-                    f"the lease folder {self.folder} cannot be used: {error.strerror}",
-                    f"`fuser {self.folder}` finds that job; let it go on, or end it",
+                    f"the lease folder {error.filename} cannot be used: {error.strerror}",
+                    f"`fuser {error.filename}` finds that job; let it go on, or end it",
                 ) from None
             self.release()
+            cause = f"the lease folder {' or '.join(map(str, self.folders))}: {error.strerror}"
             if needs_lease:
-                raise GpuUnavailable(
-                    f"`exclusive` needs the lease folder {self.folder}: {error.strerror}",
-                    f"run `sudo install -d -m 777 {self.folder}`, or point TFLAUNCH_LEASE_DIR at a folder for all jobs",
-                ) from None
-            return self._choose(with_rivals(host, self.environ, self.lease), can_wait, lambda: None)
+                raise GpuUnavailable(f"`exclusive` needs {cause}", fix) from None
+            plan = self._choose(with_rivals(host, self.environ, self.lease), can_wait, ())
+            return self._unseen(plan, f"this job has no lease, for want of {cause}", fix)
+        if self.held and all(leases.is_container_private(folder, self.environ) for folder in self.held.folders):
+            fix = f"run `sudo install -d -m 777 {first}` on the host, and mount that folder into the container"
+            return self._unseen(plan, "the lease holds only in this container", fix)
+        return plan
 
-    def _choose(self, host: Host, can_wait: bool, record: Callable[[], None]) -> Plan:
+    def _unseen(self, plan: Plan, cause: str, fix: str) -> Plan:
+        """Warn where the choice of cards rests on leases that other jobs cannot see."""
+        by_count = self.loaded.spec.gpus and not self.wanted.device_ids and self.wanted.count != "all"
+        if not plan.gpus or self.lease.within or not (by_count or self.wanted.exclusive or self.wanted.idle):
+            return plan
+        return replace(plan, warnings=(*plan.warnings, f"other jobs may take the same GPU: {cause}\n  fix: {fix}"))
+
+    def _choose(self, host: Host, can_wait: bool, folders: Sequence[Path]) -> Plan:
         sharing = Sharing(host.leases)
+        held = {uuid for uuid, holders in sharing.holders.items() if holders}
+        freed, self._held_at_last_look = self._held_at_last_look - held, held
+        # The driver was read before the leases, so a holder that has just ended would pass for another program.
+        if can_wait and any(gpu.uuid in freed and other_users(gpu) for gpu in host.devices):
+            self.pause = SHORTEST_PAUSE_S
+            raise TryLater("a job that has just ended still has memory on its GPU")
         try:
             plan = make_plan(self.loaded, host, self.environ, self.cluster, can_wait=can_wait, kept=self.lease.uuids)
         except Busy as busy:
             alternatives = tuple(filter(sharing.is_claimed, busy.others))
             self.lease = replace(self.lease, waiting=True, uuids=busy.wanted, alternatives=alternatives)
             if can_wait:
-                record()
+                self._record(folders)
             # Those far back in line look less often, so that a long line does not take the machine.
             self.pause = min(SHORTEST_PAUSE_S * (1 + sum(lease.waiting for lease in host.leases)), LONGEST_PAUSE_S)
             raise
@@ -175,12 +228,13 @@ class _Claim:
             foreign_mib={gpu.uuid: sharing.foreign_mib(gpu) for gpu in host.devices if gpu.uuid in uuids},
         )
         if uuids:
-            record()
+            self._record(folders)
         return plan
 
-    def _record(self) -> None:
-        self.held = self.held or HeldLease(self.folder, self.lease.token)
-        self.held.write(self.lease)
+    def _record(self, folders: Sequence[Path]) -> None:
+        if folders:
+            self.held = self.held or HeldLease(self.lease.token)
+            self.held.write(self.lease, folders)
 
     def release(self) -> None:
         if self.held:
@@ -188,13 +242,7 @@ class _Claim:
             self.held = None
 
 
-def _printable(text: str) -> str:
-    """Fit to be shown on other users' terminals."""
-    return "".join(character if character.isprintable() else "?" for character in text[:80])
-
-
 def _user() -> str:
-    # A container's UID often has no name.
     with contextlib.suppress(KeyError, OSError):
-        return getpass.getuser()
-    return f"uid {os.getuid()}"
+        return printable(getpass.getuser())
+    return user_name(os.getuid())

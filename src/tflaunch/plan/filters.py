@@ -39,6 +39,8 @@ def mismatch(gpu: Gpu, wanted: Gpus) -> str | None:
     has = "its memory is unknown" if total is None else f"has {total} MiB"
     if wanted.min_memory and (total or 0) < least_reported_mib(wanted.min_memory):
         return f"{has}, and min_memory is {wanted.min_memory} MiB"
-    if wanted.min_free_memory and (total or 0) < wanted.min_free_memory:
+    reserved = gpu.memory_reserved_mib or 0
+    if wanted.min_free_memory and (total or 0) - reserved < wanted.min_free_memory:
+        has += f", of which the driver reserves {reserved}" * bool(reserved)
         return f"{has}, and min_free_memory is {wanted.min_free_memory} MiB"
     return None

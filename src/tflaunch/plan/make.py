@@ -84,7 +84,7 @@ def make_plan(
 def _absence(reach: Reach) -> str | None:
     """Why plain Python would have no GPU here either. A broken driver is no such reason."""
     host = reach.host
-    if host.gpus and len(reach.outside) == len(host.devices):
+    if host.gpus and len(reach.outside) == len(host.devices) and not reach.grant_is_absent:
         return "every GPU is " + next(iter(reach.outside.values()))
     if host.fault:
         return host.fault.cause if host.fault.code == NO_DRIVER else None
@@ -112,6 +112,7 @@ def _choose(selection: Selection, local_workers: int, cluster: Cluster | None) -
         gpus = selection.every_card(local_workers)
     if len(gpus) > local_workers and any(gpu.is_slice for gpu in gpus):
         raise _several_slices(loaded, gpus, host)
+    selection.warn_of(gpus)
     return gpus
 
 
@@ -137,6 +138,7 @@ def _place(gpu: Gpu, worker: int, position: int, spec: Spec, outer: Handoff | No
         devices=tuple(f"/GPU:{position * split + part}" for part in range(split)),
         limit_mib=memory.limit_mib(gpu, spec.memory, outer),
         booked_mib=memory.booking_mib(gpu, spec.memory, outer),
+        caution=gpu.caution.code if gpu.caution else None,
     )
 
 

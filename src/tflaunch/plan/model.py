@@ -20,6 +20,8 @@ class PlannedGpu(Struct, frozen=True, kw_only=True):
     devices: tuple[str, ...]
     limit_mib: int | None
     booked_mib: int
+    # The code of the warning, if any, that the job's TensorFlow may fail on it.
+    caution: str | None = None
 
 
 class PassedOver(Struct, frozen=True):

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from tflaunch.host.model import Gpu, Host
 from tflaunch.plan import filters, memory
+from tflaunch.plan.neighbours import other_users
 from tflaunch.plan.sharing import Busy, Sharing
 from tflaunch.plan.topology import best_cards
-from tflaunch.plan.visibility import Reach, listing, with_uuid
+from tflaunch.plan.visibility import Reach, listing, named_by
 from tflaunch.protocol.errors import GpuUnavailable, SpecError
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.messages import counted
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus
+
+# More than any card's GiB, so that every idle card comes before one that another program uses.
+IN_USE_PENALTY = 1 << 20
 
 
 def check_distinct(loaded: LoadedSpec, host: Host | None = None) -> None:
@@ -33,6 +39,8 @@ class Selection:
     def __init__(self, loaded: LoadedSpec, reach: Reach, kept: Sequence[str], outer: Handoff | None) -> None:
         self.loaded = loaded
         self.wanted = loaded.spec.gpus or Gpus(count="all")
+        if outer:  # The enclosing job has these cards already, and its own processes may be on them.
+            self.wanted = replace(self.wanted, idle=False)
         self.reach = reach
         self.host = reach.host
         self.kept = kept
@@ -43,7 +51,7 @@ class Selection:
 
     def by_ids(self, ids: Sequence[str]) -> list[Gpu]:
         where = self.loaded.where("gpus.device_ids")
-        chosen = [self._named(entry, where) for entry in ids]
+        chosen = [self._named(entry, where) for entry in self._as_host_ids(ids, where)]
         for gpu in chosen:
             if chosen.count(gpu) > 1:
                 raise SpecError(f"{where}: two ids name {gpu.title}; allowed: each card once{listing(self.host)}")
@@ -64,53 +72,107 @@ class Selection:
     def by_count(self, count: int) -> list[Gpu]:
         fitting = self._fitting(count)
         free = self._free(fitting)
-        appeal = {gpu.uuid: self.sharing.appeal(gpu) for gpu in fitting}
+        appeal = {gpu.uuid: self.sharing.appeal(gpu) - IN_USE_PENALTY * bool(self._intruders(gpu)) for gpu in fitting}
         if len(free) < count:
-            # Keeping to the same cards while waiting is what ends the wait.
-            ranked = sorted(fitting, key=lambda gpu: (gpu not in free, gpu.uuid not in self.kept, -appeal[gpu.uuid]))
+            # Keeping to the same cards while waiting is what ends the wait. A lease ends; another program may not.
+            ranked = sorted(
+                fitting,
+                key=lambda gpu: (gpu not in free, appeal[gpu.uuid] < 0, gpu.uuid not in self.kept, -appeal[gpu.uuid]),
+            )
             raise self._busy(ranked[:count], free, fitting)
         chosen = best_cards(free, count, appeal, self.host.links)
-        self.reasons |= {gpu.label: "another card is as free or freer" for gpu in free if gpu not in chosen}
+        for gpu in (gpu for gpu in free if gpu not in chosen):
+            users = self._intruders(gpu)
+            self.reasons[gpu.label] = f"in use by {users}" if users else "another card is as free or freer"
         return chosen
 
     def every_card(self, workers: int) -> list[Gpu]:
         """`gpus: all` waits for every card that fits. With no `gpus` key, the job takes those that are free."""
         fitting = self._fitting(workers)
         free = self._free(fitting)
-        takes_what_is_free = self.loaded.spec.gpus is None or self.wanted.min_free_memory
+        takes_what_is_free = self.loaded.spec.gpus is None or self.wanted.min_free_memory or self.wanted.idle
         if len(free) < (workers if takes_what_is_free else len(fitting)):
             raise self._busy(fitting[:workers] if takes_what_is_free else fitting, free, fitting)
         usable = workers if free[0].is_slice else len(free) - len(free) % workers
         leftover = "a process can use one MIG slice" if free[0].is_slice else f"left over by {workers} workers"
         self.reasons |= {gpu.label: leftover for gpu in free[usable:]}
         for gpu in self.host.devices:
-            if (gpu.fault and gpu.label not in self.reach.outside) or (gpu in fitting and gpu not in free[:usable]):
+            if (gpu.fault and not self._left_out(gpu)) or (gpu in fitting and gpu not in free[:usable]):
                 self.warnings.append(f"{gpu.title} is left out: {self.reasons[gpu.label]}")
         return free[:usable]
 
-    def _named(self, entry: str, where: str) -> Gpu:
-        devices = self.host.devices
-        matches = [device for device in devices if device.label == entry] or with_uuid(entry, devices)
+    def warn_of(self, chosen: Sequence[Gpu]) -> None:
+        for gpu in chosen:
+            if users := self._intruders(gpu):
+                fix = "to wait for a GPU that nobody uses, set `gpus: {idle: true, wait: 1h}`"
+                self.warnings.append(
+                    f"{gpu.title} is in use by {users}, as `exclusive` binds only tflaunch jobs; {fix}"
+                )
+        for caution in dict.fromkeys(gpu.caution for gpu in chosen if gpu.caution):
+            labels = ", ".join(gpu.label for gpu in chosen if gpu.caution == caution)
+            self.warnings.append(f"GPU {labels}: {caution.cause}\n  fix: {caution.fix}")
+        # A container has only some of the host's cards, so there a missing one is no mistake.
+        for key, entries in (("among", self.wanted.among), ("exclude", self.wanted.exclude)):
+            where = self.loaded.where(f"gpus.{key}")
+            missing = [entry for entry in entries if not self._matching(entry, where)]
+            if missing and (self.reach.local_indices or not self.host.in_container):
+                self.warnings.append(f"{where}: there is no GPU {', '.join(missing)} here")
+
+    def _intruders(self, gpu: Gpu) -> str | None:
+        """The programs without a lease that use a card which this job wants to itself."""
+        wants_it_alone = (self.wanted.exclusive or self.wanted.idle) and not self.outer
+        return other_users(gpu) if wants_it_alone and not self.sharing.holders[gpu.uuid] else None
+
+    def _as_host_ids(self, ids: Sequence[str], where: str) -> Sequence[str]:
+        """Where the host's indices were learnt, indices that are all among the container's own still mean those."""
+        host_labels, indices = self.reach.host_labels, [entry for entry in ids if entry[0].isdigit()]
+        if not all(entry in host_labels for entry in indices):
+            return ids
+        if moved := [entry for entry in indices if host_labels[entry] != entry]:
+            self.warnings.append(
+                f"{where}: {', '.join(moved)} counts within this container, and is the host's GPU "
+                f"{', '.join(host_labels[entry] for entry in moved)}; for the host's indices, set "
+                f"TFLAUNCH_GRANTED={','.join(str(gpu.index) for gpu in self.host.gpus)}"
+            )
+        return [host_labels.get(entry, entry) for entry in ids]
+
+    def _matching(self, entry: str, where: str) -> Gpu | None:
+        matches = named_by(entry, self.host)
         if len(matches) > 1:
             raise SpecError(
                 f"{where}: found {entry}, which starts {len(matches)} UUIDs; allowed: a prefix of one"
                 + listing(self.host)
             )
-        if not matches:
+        return matches[0] if matches else None
+
+    def _named(self, entry: str, where: str) -> Gpu:
+        if not (gpu := self._matching(entry, where)):
             local = "; these indices are the container's own, as its grant is not known" * self.reach.local_indices
             raise GpuUnavailable(
                 f"{where}: there is no GPU {entry} here{local}{listing(self.host, self._faults())}",
                 "state the host's ids in TFLAUNCH_GRANTED" if local else "name one of these, or choose by `count`",
             )
-        return matches[0]
+        return gpu
 
     def _faults(self) -> dict[str, str]:
         return {gpu.label: gpu.fault.cause for gpu in self.host.gpus if gpu.fault}
 
-    def _never(self, gpu: Gpu) -> str | None:
-        """Why no wait would get the job this device."""
+    def _is_listed(self, gpu: Gpu, key: str) -> bool:
+        """Whether `among` or `exclude` names this device, or the card that it is a slice of."""
+        listed = (self._matching(entry, self.loaded.where(f"gpus.{key}")) for entry in getattr(self.wanted, key))
+        return any(each and each.label in (gpu.label, str(gpu.index)) for each in listed)
+
+    def _left_out(self, gpu: Gpu) -> str | None:
         if gpu.label in self.reach.outside:
             return self.reach.outside[gpu.label]
+        if self._is_listed(gpu, "exclude"):
+            return "in gpus.exclude"
+        return "not in gpus.among" if self.wanted.among and not self._is_listed(gpu, "among") else None
+
+    def _never(self, gpu: Gpu) -> str | None:
+        """Why no wait would get the job this device."""
+        if reason := self._left_out(gpu):
+            return reason
         if gpu.fault:
             return gpu.fault.cause
         if gpu.mig_enabled:
@@ -124,7 +186,7 @@ class Selection:
             self.reasons |= {gpu.label: "a MIG slice, which `mig` asks for" for gpu in fitting if gpu.is_slice}
             fitting = [gpu for gpu in fitting if not gpu.is_slice]
         if len(fitting) < least:
-            faults = [gpu.fault for gpu in self.host.gpus if gpu.fault and gpu.label not in self.reach.outside]
+            faults = [gpu.fault for gpu in self.host.gpus if gpu.fault and not self._left_out(gpu)]
             raise GpuUnavailable(
                 f"{self.loaded.where('gpus')}: the job needs {counted(least, 'GPU')}, and {len(fitting)} here can serve"
                 + listing(self.host, self.reasons),

@@ -6,11 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tflaunch.host.model import Gpu, Lease
+from tflaunch.plan.neighbours import idle_use_mib, other_users
 from tflaunch.protocol.errors import TryLater
 from tflaunch.spec.model import Gpus
-
-# A card in exclusive-process mode with more in use than the driver's own reserve has its one process.
-DRIVER_RESERVE_MIB = 1024
 
 
 class Busy(TryLater):
@@ -51,18 +49,25 @@ class Sharing:
         return [booking(lease) for lease in holders if tokens.isdisjoint(lease.within)]
 
     def foreign_mib(self, gpu: Gpu) -> int:
-        """Memory in use that belongs to no leaseholder."""
-        used = (gpu.memory_total_mib or 0) - (gpu.memory_free_mib or 0)
+        """Memory in use that belongs to no leaseholder, with the driver's reserve."""
+        used = gpu.memory_used_mib
         return min([used, *(lease.foreign_mib.get(gpu.uuid, used) for lease in self.holders[gpu.uuid])])
 
+    def _reserve_mib(self, gpu: Gpu) -> int:
+        foreign = self.foreign_mib(gpu)
+        return foreign if foreign <= idle_use_mib(gpu) else gpu.memory_reserved_mib or 0
+
     def room_mib(self, gpu: Gpu) -> int | None:
-        """The memory that stays free when every holder has grown to its booking."""
+        """What is left to book when every holder has grown to its booking.
+
+        Limits are shares of the card's total, so the driver's reserve takes no room: two of 50% fit.
+        """
         if gpu.memory_total_mib is None or gpu.memory_free_mib is None:
             return None
         bookings = self._bookings_mib(gpu)
         # Beside a job without a limit, all that is in use may be that job's.
         bookable = gpu.memory_total_mib - self.foreign_mib(gpu) if all(bookings) else gpu.memory_free_mib
-        return max(0, min(gpu.memory_free_mib, bookable - sum(bookings)))
+        return max(0, min(gpu.memory_free_mib, bookable - sum(bookings)) + self._reserve_mib(gpu))
 
     def appeal(self, gpu: Gpu) -> int:
         """The GiB that a new job can hope for. Whole GiB, so that idle cards tie and their links decide."""
@@ -74,15 +79,19 @@ class Sharing:
     def obstacle(self, gpu: Gpu, wanted: Gpus, booking_mib: int) -> str | None:
         """Why the job cannot have this card now."""
         holders = self.holders[gpu.uuid]
-        alone = wanted.exclusive or gpu.compute_mode == "exclusive_process"
+        one_process = gpu.compute_mode == "exclusive_process" and not gpu.mps
+        alone = wanted.exclusive or wanted.idle or one_process
         if blocking := [lease for lease in holders if alone or lease.exclusive]:
             return "held by " + ", ".join(lease.owner for lease in blocking)
         if self.waiters[gpu.uuid]:
             return f"kept for {self.waiters[gpu.uuid][0].owner}, which waited first"
-        if gpu.compute_mode == "exclusive_process" and self.foreign_mib(gpu) > DRIVER_RESERVE_MIB:
-            return "in use, and in exclusive-process mode"
-        room, needed = self.room_mib(gpu), max(wanted.min_free_memory or 0, booking_mib)
-        if room is not None and room < needed:
-            others = f" (shared by {', '.join(lease.owner for lease in holders)})" if holders else ""
-            return f"{room} MiB free and unbooked, and {needed} MiB needed{others}"
+        if (one_process or wanted.idle) and (users := other_users(gpu)):
+            return f"in use by {users}" + ", and in exclusive-process mode" * one_process
+        if (room := self.room_mib(gpu)) is None:
+            return None
+        free = max(0, room - self._reserve_mib(gpu))
+        for left, needed in ((room, booking_mib), (free, wanted.min_free_memory or 0)):
+            if left < needed:
+                others = f" (shared by {', '.join(lease.owner for lease in holders)})" if holders else ""
+                return f"{left} MiB free and unbooked, and {needed} MiB needed{others}"
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,6 +21,10 @@ class Reach(Struct):
     outside: dict[str, str] = {}
     order: list[str] = []
     notices: list[str] = []
+    # Where the host's indices were learnt from the machine: the host's label for each of the container's own.
+    host_labels: dict[str, str] = {}
+    # NVIDIA_VISIBLE_DEVICES names only cards that are not here.
+    grant_is_absent: bool = False
 
     def keep_only(self, kept: Sequence[Gpu], reason: str) -> None:
         whole_cards = {gpu.index for gpu in kept if not gpu.is_slice}
@@ -74,11 +78,48 @@ def with_uuid(prefix: str, devices: Sequence[Gpu]) -> list[Gpu]:
 
 
 def apply_grant(host: Host, environ: Mapping[str, str]) -> Reach:
-    stated = environ.get("TFLAUNCH_GRANTED", "").strip()
-    ids = [
-        entry.strip().removeprefix("nvidia.com/gpu=")
-        for entry in (stated or environ.get("NVIDIA_VISIBLE_DEVICES", "")).split(",")
-    ]
+    stated, request = (environ.get(name, "").strip() for name in ("TFLAUNCH_GRANTED", "NVIDIA_VISIBLE_DEVICES"))
+    reach = _by_grant(host, stated, _ids_in(stated or request))
+    unchanged = [gpu.index for gpu in reach.host.gpus] == [gpu.index for gpu in host.gpus]
+    if reach.local_indices and unchanged and all(gpu.host_index is not None for gpu in host.gpus):
+        reach = _with_host_indices(reach)
+    ids = _ids_in(request)
+    # A privileged pod sees every card of its node, and only this variable says which are its own.
+    if any(entry.startswith(("GPU-", "MIG-")) for entry in ids) and "all" not in ids:
+        named = [device for entry in ids for device in named_by(entry, reach.host)]
+        reach.keep_only(named, "not in NVIDIA_VISIBLE_DEVICES")
+        reach.grant_is_absent = not named
+    return reach
+
+
+def _ids_in(grant: str) -> list[str]:
+    """An id may be written as a CDI name, such as nvidia.com/gpu=0."""
+    return [entry.rpartition("=")[2].strip() for entry in grant.split(",")]
+
+
+def named_by(entry: str, host: Host) -> list[Gpu]:
+    return [device for device in host.devices if device.label == entry] or with_uuid(entry, host.devices)
+
+
+def _with_host_indices(reach: Reach) -> Reach:
+    def moved(index_of: Callable[[int, Gpu], int]) -> Host:
+        gpus = [_renumbered(gpu, index_of(place, gpu)) for place, gpu in enumerate(reach.host.gpus)]
+        return replace(reach.host, gpus=tuple(gpus))
+
+    own, host = moved(lambda place, _: place), moved(lambda _, gpu: gpu.host_index or 0)
+    devices = list(zip(reach.host.devices, own.devices, host.devices, strict=True))
+    return Reach(
+        host,
+        outside={new.label: reach.outside[old.label] for old, _, new in devices if old.label in reach.outside},
+        host_labels={local.label: new.label for _, local, new in devices},
+    )
+
+
+def _renumbered(gpu: Gpu, index: int) -> Gpu:
+    return replace(gpu, index=index, slices=tuple(replace(part, index=index) for part in gpu.slices))
+
+
+def _by_grant(host: Host, stated: str, ids: list[str]) -> Reach:
     if ids == ["all"] or not host.gpus:
         return Reach(host)
     if renumbered := _as_whole_grant(host, ids):
@@ -87,7 +128,7 @@ def apply_grant(host: Host, environ: Mapping[str, str]) -> Reach:
         return Reach(host, local_indices=host.in_container)
     # More cards can be seen than were granted (WSL2, a privileged container), so the indices are already the host's.
     reach = Reach(host)
-    named = [[d for d in host.devices if d.label == entry] or with_uuid(entry, host.devices) for entry in ids]
+    named = [named_by(entry, host) for entry in ids]
     if ids != ["none"] and any(len(matches) != 1 for matches in named):
         raise GpuUnavailable(
             f"TFLAUNCH_GRANTED={stated} does not fit the cards here:{listing(host)}",

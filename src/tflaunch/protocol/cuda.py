@@ -114,6 +114,15 @@ def missing_library_fix(build: Build, names: list[str]) -> str:
     return f"this build does not look in the wheels' folders; add {folders} to LD_LIBRARY_PATH"
 
 
+def driver_library_version() -> tuple[int, ...]:
+    """The latest CUDA that libcuda runs: later than the driver's, with NVIDIA's forward-compatibility package."""
+    import ctypes
+
+    version = ctypes.c_int()
+    ctypes.CDLL(DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else ()
+
+
 def start_problem() -> GpuUnavailable | None:
     """What CUDA says when it is started. This fixes the visible cards, and a child forked afterwards has none."""
     import ctypes

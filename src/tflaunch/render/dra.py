@@ -18,23 +18,29 @@ def device_request(job: Workload) -> Document:
     ids, count = job.gpus.device_ids, job.gpus_each
     if job.deploy.k8s.resource:
         raise job.refusal("deploy.k8s.resource", "a claim uses no resource name", "remove this key, or --dra")
-    if indices := [entry for entry in ids if entry[0].isdigit()]:
-        raise job.refusal(
-            "gpus.device_ids",
-            f"found the index {indices[0]}, and a cluster's cards have none",
-            "name each by its UUID, which `tflaunch devices` shows on its node",
-        )
+    for key in ("device_ids", "among", "exclude"):
+        if indices := [entry for entry in getattr(job.gpus, key) if entry[0].isdigit()]:
+            raise job.refusal(
+                f"gpus.{key}",
+                f"found the index {indices[0]}, and a cluster's cards have none",
+                "name each by its UUID, which `tflaunch devices` shows on its node",
+            )
     if (count or 0) > MOST_DEVICES:
         raise job.refusal("gpus", f"a claim holds at most {MOST_DEVICES} cards", "spread them over more `workers`")
-    if len({entry[:3] for entry in ids}) > 1:
-        raise job.refusal("gpus.device_ids", "found cards and MIG slices together", "name only one kind")
+    named = ids or job.gpus.among
+    slices = job.gpus.mig or (named and named[0].startswith("MIG"))
+    for key in ("device_ids", "among", "exclude"):
+        if any(entry.startswith("MIG") != bool(slices) for entry in getattr(job.gpus, key)):
+            raise job.refusal(f"gpus.{key}", "found cards and MIG slices together", "name only one kind")
     expressions = _expressions(job)
     if any(len(expression) > MOST_EXPRESSION for expression in expressions):
         raise job.refusal("gpus", "too many ids or names for one claim", "choose by `min_memory` or `min_compute`")
     if ids and job.workers > 1:
         job.change("gpus", device_ids=(), count=count)
         job.notice("gpus.device_ids", "the workers get these cards in the order that the scheduler chooses")
-    slices = job.gpus.mig or (ids and ids[0].startswith("MIG"))
+    # The claim applies these, and the pod sees only what it was given.
+    if job.gpus.among or job.gpus.exclude:
+        job.change("gpus", among=(), exclude=())
     exactly = filled(
         deviceClassName="mig.nvidia.com" if slices else DRIVER,
         allocationMode="ExactCount" if count else "All",
@@ -44,13 +50,18 @@ def device_request(job: Workload) -> Document:
     return {"name": "gpu", "exactly": exactly}
 
 
+def _is_one_of(ids: tuple[str, ...]) -> str:
+    whole = [entry for entry in ids if len(entry) == FULL_UUID]
+    prefixes = [f"{ATTRIBUTES}.uuid.startsWith('{entry}')" for entry in ids if entry not in whole]
+    return " || ".join([f"{ATTRIBUTES}.uuid in {whole}"] * bool(whole) + prefixes)
+
+
 def _expressions(job: Workload) -> list[str]:
     """CEL tests that a device must all pass. Only letters, digits and a few signs from the spec reach them."""
-    gpus, tests = job.gpus, []
-    if ids := gpus.device_ids:
-        whole = [entry for entry in ids if len(entry) == FULL_UUID]
-        prefixes = [f"{ATTRIBUTES}.uuid.startsWith('{entry}')" for entry in ids if entry not in whole]
-        tests.append(" || ".join([f"{ATTRIBUTES}.uuid in {whole}"] * bool(whole) + prefixes))
+    gpus = job.gpus
+    tests = [_is_one_of(ids) for ids in (gpus.device_ids, gpus.among) if ids]
+    if gpus.exclude:
+        tests.append(f"!({_is_one_of(gpus.exclude)})")
     if gpus.mig:
         tests.append(f"{ATTRIBUTES}.profile == '{gpus.mig}'")
     if gpus.name:

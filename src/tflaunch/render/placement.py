@@ -23,13 +23,19 @@ def gpu_limit(job: Workload) -> dict[str, int]:
             "the device plugin only counts cards, and cannot give a particular one",
             "choose by model with `name`, take a slice with `mig`, or name UUIDs and add --dra",
         )
+    for key in (key for key in ("among", "exclude") if getattr(gpus, key)):
+        raise job.refusal(
+            f"gpus.{key}",
+            "the device plugin only counts cards, and cannot give or avoid a particular one",
+            "remove this key, or list UUIDs and add --dra",
+        )
     if job.gpus_each is None:
         raise job.refusal("gpus.count", "the device plugin needs a number", "write a count, or add --dra")
     if k8s.resource and k8s.resource.endswith(".shared") and _needs_whole_cards(job):
         raise job.refusal(
             "deploy.k8s.resource",
-            "a shared resource cannot be exclusive, and two of it may be one card",
-            "ask for one without `exclusive`, or remove this key",
+            "a shared resource cannot be exclusive or idle, and two of it may be one card",
+            "ask for one without `exclusive` and `idle`, or remove this key",
         )
     own_resource = gpus.mig and k8s.platform != "gke" and k8s.mig_strategy == "mixed"
     default = f"nvidia.com/mig-{gpus.mig}".replace("+", ".") if own_resource else GPU
@@ -55,7 +61,7 @@ def least_mib(job: Workload) -> int:
 
 
 def _needs_whole_cards(job: Workload) -> bool:
-    return job.gpus.exclusive or job.gpus_each != 1
+    return job.gpus.exclusive or job.gpus.idle or job.gpus_each != 1
 
 
 def _rule(key: str, operator: str, *values: object) -> Document:

@@ -10,12 +10,12 @@ import sys
 import time
 
 import msgspec
-import pynvml
 from msgspec import Struct
 
 from tflaunch.host.faults import nvml_fault
-from tflaunch.host.nvml import MIB, optional
 from tflaunch.host.processes import descends_from, die_with_parent
+from tflaunch.protocol import nvml_calls as nvml
+from tflaunch.protocol.nvml_calls import optional
 
 INTERVAL_S = 0.25
 
@@ -29,24 +29,24 @@ class Reading(Struct, frozen=True):
 
 def read_card(uuid: str, supervisor: int) -> Reading:
     try:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        rates = optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        processes = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-    except pynvml.NVMLError as error:
-        return Reading(fault=nvml_fault(error.value).cause)
-    own = [each.usedGpuMemory for each in processes if descends_from(each.pid, supervisor)]
-    job_mib = sum(own) // MIB if own and None not in own else None
-    return Reading(memory and memory.used // MIB, rates and rates.gpu, job_mib)
+        handle = nvml.handle("DeviceGetHandleByUUID", uuid.encode())
+        memory = optional(nvml.memory, handle)
+        percent = optional(nvml.utilization, handle)
+        processes = optional(nvml.processes, "Compute", handle) or {}
+    except nvml.NvmlError as error:
+        return Reading(fault=nvml_fault(error.code).cause)
+    own = [size for pid, size in processes.items() if descends_from(pid, supervisor)]
+    job_mib = sum(filter(None, own)) if own and None not in own else None
+    return Reading(memory.used if memory else None, percent, job_mib)
 
 
 def main(uuids: list[str]) -> None:
     die_with_parent()
     supervisor = os.getppid()
-    pynvml.nvmlInit()
-    while True:
-        print(msgspec.json.encode([read_card(uuid, supervisor) for uuid in uuids]).decode(), flush=True)
-        time.sleep(INTERVAL_S)
+    with nvml.session():
+        while True:
+            print(msgspec.json.encode([read_card(uuid, supervisor) for uuid in uuids]).decode(), flush=True)
+            time.sleep(INTERVAL_S)
 
 
 if __name__ == "__main__":

@@ -69,5 +69,6 @@ DEVICE_IDS = Kind(
     _read_ids,
     list[int | str] | int | str,
 )
+EXCLUDED_IDS = Kind(DEVICE_IDS.allowed, lambda node: tuple(map(_read_id, items_of(node))), DEVICE_IDS.written_as)
 NAMES = Kind("a word of the product name such as A100, or a list of them", _read_names, str | int | list[str | int])
 CAPABILITY = Kind("a compute capability such as 8.0", _read_capability, float | str, lambda pair: "{}.{}".format(*pair))

@@ -7,7 +7,7 @@ from msgspec import field
 
 from tflaunch.spec.deploy import Deploy
 from tflaunch.spec.document import Node
-from tflaunch.spec.gpu_kinds import CAPABILITY, DEVICE_IDS, GPUS_SHORT_FORM, NAMES, expand_gpus
+from tflaunch.spec.gpu_kinds import CAPABILITY, DEVICE_IDS, EXCLUDED_IDS, GPUS_SHORT_FORM, NAMES, expand_gpus
 from tflaunch.spec.kinds import BOOLEAN, DURATION, PATH, Kind, Percent, Refused, choice, integer, pattern, size, text_of
 from tflaunch.spec.section import Section, ShortForm
 
@@ -45,12 +45,15 @@ class Gpus(Section, frozen=True):
 
     device_ids: Annotated[tuple[str, ...], DEVICE_IDS, "These cards, in this order."] = ()
     count: Annotated[int | str, integer(0, 1024, "all"), "This many of the freest cards, per worker."] = 1
+    among: Annotated[tuple[str, ...], DEVICE_IDS, "`count` chooses among these cards."] = ()
+    exclude: Annotated[tuple[str, ...], EXCLUDED_IDS, "Never these cards."] = ()
     name: Annotated[tuple[str, ...], NAMES, "Only cards with this in their product name."] = ()
     min_memory: Annotated[int | None, CARD_SIZE, "Only cards sold with at least this much memory."] = None
     min_free_memory: Annotated[int | None, CARD_SIZE, "Only cards with this much memory free."] = None
     min_compute: Annotated[tuple[int, int] | None, CAPABILITY, "Only cards of this compute capability or later."] = None
     mig: Annotated[str | None, MIG_PROFILE, "MIG slices of this profile instead of whole cards."] = None
     exclusive: Annotated[bool, BOOLEAN, "No other tflaunch job shares these cards."] = False
+    idle: Annotated[bool, BOOLEAN, "Only cards on which no other program computes."] = False
     wait: Annotated[float, DURATION, "How long to queue for busy cards."] = 0.0
     fallback: Annotated[str, choice("error", "cpu"), "What happens when the cards cannot be had."] = "error"
 

@@ -1,0 +1,66 @@
+"""Which cards a container has, and what an index means there. The driver and the host's /sys are simulated."""
+
+import json
+
+import pytest
+
+from tests.namespaces import after_mounts
+from tests.plan.test_selection import plan, refusal
+
+BUSES = {"mixed4": ("17", "31", "b1", "ca"), "mig3": ("17", "31", "b1")}
+
+
+@pytest.mark.parametrize("more", [{}, {"TFLAUNCH_GRANTED": "all"}])
+@pytest.mark.parametrize("form", ["{}", "nvidia.com/gpu={}", "{},GPU-99999999"])
+def test_a_privileged_pod_keeps_to_its_uuids(machine, form, more):
+    dgx = machine("dgx8")
+    pod = {"NVIDIA_VISIBLE_DEVICES": form.format(dgx.uuid(6)), **more}
+    for spec in ("gpus: 1", ""):
+        assert [gpu["uuid"] for gpu in plan(dgx, spec, **pod)["gpus"]] == [dgx.uuid(6)]
+    status, message = refusal(dgx, "gpus: [1]", **pod)
+    assert (status, "not in NVIDIA_VISIBLE_DEVICES" in message) == (69, True)
+
+
+def test_a_uuid_that_is_not_here_is_no_reason_to_use_the_cpu(machine):
+    assert refusal(machine("dgx8"), "", NVIDIA_VISIBLE_DEVICES="GPU-99999999")[0] == 69
+
+
+def in_container(m, host, grant, gpus, listed_in="/sys/bus/pci/drivers/nvidia", **env):
+    folders = " ".join(f"{listed_in}/0000:{bus}:00.0" for bus in BUSES[host])
+    env = {"FAKEGPU_ONLY": grant, "NVIDIA_VISIBLE_DEVICES": "void", "TFLAUNCH_SPEC_YAML": f"gpus: {gpus}"} | env
+    done = m.run(
+        *after_mounts(f"hide /sys/bus /proc/driver; mkdir -p {folders}"), "tflaunch", "plan", "--json", env=env
+    )
+    return done.returncode or json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("listed_in", ["/sys/bus/pci/drivers/nvidia", "/proc/driver/nvidia/gpus"])
+def test_the_hosts_indices_are_learnt_from_its_list_of_buses(machine, listed_in):
+    m = machine("mixed4")
+    planned = in_container(m, "mixed4", "2,3", "[2]", listed_in)
+    assert [(gpu["index"], gpu["uuid"]) for gpu in planned["gpus"]] == [(2, m.uuid(2))]
+    assert (planned["local_indices"], planned["warnings"]) == (False, [])
+
+
+@pytest.mark.parametrize(
+    ("host", "grant", "gpus", "cards", "warned"),
+    [
+        ("mixed4", "2,3", "[0]", [2], True),
+        ("mixed4", "1,2", "[1]", [2], True),
+        ("mixed4", "1,2", "[2, 1]", [2, 1], False),
+        ("mixed4", "0,3", "[0]", [0], False),
+        ("mixed4", "2,3", "{exclude: [2, 0]}", [3], False),
+        ("mig3", "0", "['0:0']", ["0:0"], False),
+    ],
+)
+def test_an_index_that_counts_within_the_container_keeps_its_meaning(machine, host, grant, gpus, cards, warned):
+    m = machine(host)
+    planned = in_container(m, host, grant, gpus)
+    assert [gpu["uuid"] for gpu in planned["gpus"]] == list(map(m.uuid, cards))
+    assert any(f"TFLAUNCH_GRANTED={grant}" in warning for warning in planned["warnings"]) == warned
+
+
+def test_a_stated_grant_decides_and_an_index_outside_it_is_refused(machine):
+    m = machine("mixed4")
+    assert in_container(m, "mixed4", "1,2", "[1]", TFLAUNCH_GRANTED="1,2")["gpus"][0]["uuid"] == m.uuid(1)
+    assert in_container(m, "mixed4", "2,3", "[0, 2]") == 69
