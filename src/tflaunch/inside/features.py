@@ -20,6 +20,16 @@ def apply_to(job: Job, library: ModuleType) -> None:
         _apply_to_keras(job, library)
 
 
+def apply_to_nvml(job: Job, binding: str) -> None:
+    from tflaunch.inside.compat.nvml import FIND_FUNCTION
+    from tflaunch.inside.devices import nvml
+
+    if problem := FIND_FUNCTION[binding].probe(called=False):
+        job.notice(f"warning: {binding} numbers the machine's GPUs and not the job's, as {problem}")
+    else:
+        patches.apply(job, nvml.NUMBERING[binding])
+
+
 def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     from tflaunch.inside.cluster import joining
     from tflaunch.inside.devices import context, presence

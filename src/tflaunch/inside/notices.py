@@ -15,7 +15,17 @@ from tflaunch.protocol.messages import report_error, say
 
 # A pool replaces a child that exits and never ends, so a child that must end the job tells its parent.
 GIVE_UP_SIGNAL = signal.SIGRTMAX - 3
-LIBRARY_MODULES = ("tflaunch", "tensorflow", "keras", "tf_keras", "os", "importlib", "collections", "contextlib")
+LIBRARY_MODULES = (
+    "tflaunch",
+    "tensorflow",
+    "keras",
+    "tf_keras",
+    "os",
+    "subprocess",
+    "importlib",
+    "collections",
+    "contextlib",
+)
 
 
 class Notices:

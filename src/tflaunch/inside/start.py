@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 from types import ModuleType
 
-from tflaunch.inside.devices import visibility
+from tflaunch.inside.devices import leases, nvidia_smi, visibility
 from tflaunch.inside.job import Job
 from tflaunch.inside.runtime import seeds
 from tflaunch.protocol.errors import TflaunchError
@@ -38,11 +38,15 @@ def adopt(plan: Handoff, job: Job = JOB) -> None:
     if job.armed_pid is None:
         job.armed_pid = os.getpid()
         visibility.guard(job)
+        nvidia_smi.watch(job)
+        leases.pass_to_children(job)
     visibility.adopt_inherited(job)
     seeds.install(job)
     job.imports.around("tensorflow", _prepare_for_tensorflow, job)
     for library in ("tensorflow", "keras", "tf_keras"):
         job.imports.after(library, _apply_features, job)
+    for binding in ("pynvml", "py3nvml"):
+        job.imports.after(binding, _apply_nvml_features, job)
 
 
 @contextlib.contextmanager
@@ -66,3 +70,9 @@ def _apply_features(job: Job, library: ModuleType) -> None:
 
     if hasattr(library, "__version__"):  # Not a stray folder of that name.
         features.apply_to(job, library)
+
+
+def _apply_nvml_features(job: Job, binding: ModuleType) -> None:
+    from tflaunch.inside import features
+
+    features.apply_to_nvml(job, binding.__name__)

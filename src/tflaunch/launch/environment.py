@@ -39,6 +39,9 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
         log_placement=runtime.log_placement,
         cache_dir=runtime.cache and expand_path(runtime.cache),
         hardware=" ".join([plan.driver_version or "", *sorted({gpu.name for gpu in gpus})]),
+        driver_version=plan.driver_version or "",
+        capabilities={gpu.uuid: gpu.compute_capability for gpu in gpus if gpu.compute_capability},
+        cautions=tuple({gpu.caution for gpu in gpus if gpu.caution}),
         peer_timeout=spec.workers.timeout,
     )
 

@@ -35,6 +35,11 @@ class Handoff(NamedTuple):
     log_placement: bool = False
     cache_dir: Optional[str] = None
     hardware: str = ""
+    driver_version: str = ""
+    # By UUID. The launcher may not know the job's TensorFlow, so the job checks these against its own.
+    capabilities: Dict[str, str] = {}  # noqa: RUF012
+    # The codes of the warnings that the launcher has given about these GPUs.
+    cautions: Tuple[str, ...] = ()
     quiet: bool = False
     # After `configure()`, a failure is raised and does not end the process.
     raises: bool = False

@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 
 from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.protocols import Context
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
-from tflaunch.protocol import cuda
+from tflaunch.protocol import compatibility, cuda
+from tflaunch.protocol.builds import Build, read_build
 from tflaunch.protocol.errors import GpuUnavailable
+from tflaunch.protocol.handoff import VISIBLE_VARIABLE
+from tflaunch.protocol.releases import release_of
 
 
 def check_libraries(job: Job, site: str) -> None:
-    if job.visible_gpus and (problem := cuda.library_problem(site)):
+    if not job.visible_gpus:
+        return
+    build = read_build(site)
+    if problem := cuda.build_problem(build):
         _fail_or_fall_back(job, problem)
+        return
+    for found in filter(None, _hardware_problems(job, build)):
+        if found.certain:
+            _fail_or_fall_back(job, GpuUnavailable(found.cause, found.fix))
+            # TensorFlow would list such a GPU, and then fail on it.
+            os.environ[VISIBLE_VARIABLE] = ""
+            return
+        if found.code not in job.plan.cautions and not job.is_helper_process():
+            job.notice(f"warning: {found.cause}\n  fix: {found.fix}", found.code)
+
+
+def _hardware_problems(job: Job, build: Build) -> Iterator[compatibility.Problem | None]:
+    plan, driver_cuda = job.plan, cuda.driver_library_version()
+    environ = {"CUDA_CACHE_PATH": plan.cache_dir or "", **os.environ}
+    yield compatibility.driver_problem(build, plan.driver_version, driver_cuda)
+    for capability in filter(None, map(plan.capabilities.get, job.visible_gpus)):
+        yield compatibility.card_problem(build, release_of(capability), plan.driver_version, driver_cuda, environ)
 
 
 def _fail_or_fall_back(job: Job, problem: GpuUnavailable) -> None:

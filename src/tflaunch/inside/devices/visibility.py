@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+from tflaunch.inside.devices import nvidia_smi
 from tflaunch.inside.job import Job
 from tflaunch.inside.notices import script_place
 from tflaunch.protocol.handoff import GROWTH_VARIABLE, PLAN_VARIABLE, VISIBLE_VARIABLE, cards_within
@@ -50,6 +51,7 @@ def _within_grant(job: Job, value: str | None) -> list[str]:
 
 def _putenv(job: Job, name: str | bytes, value: str | bytes, /) -> None:
     if os.fsdecode(name) == VISIBLE_VARIABLE:
+        nvidia_smi.check_choice(job, os.fsdecode(value))
         before, job.visible_gpus = job.visible_gpus, _within_grant(job, os.fsdecode(value))
         if len(job.visible_gpus) < len(before):
             job.notice(
@@ -75,6 +77,8 @@ def _guarded(job: Job, environment: Mapping[str | bytes, str | bytes] | None) ->
     given = {os.fsdecode(name): value for name, value in environment.items()}
     limits = {PLAN_VARIABLE: job.plan.encode(), GROWTH_VARIABLE: str(job.plan.growth).lower()}
     value = given.get(VISIBLE_VARIABLE)
+    if value is not None and os.fsdecode(value) != os.environ.get(VISIBLE_VARIABLE):
+        nvidia_smi.check_choice(job, os.fsdecode(value))
     gpus = job.visible_gpus if value is None else _within_grant(job, os.fsdecode(value))
     return {**limits, **given, VISIBLE_VARIABLE: ",".join(gpus)}
 

@@ -1,0 +1,81 @@
+"""A lease passes to the children that a job's Python starts. The driver is simulated."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.host.test_leases import alone, attempt, with_spec
+from tests.simulator import card
+from tests.versions.environments import python_of
+
+SCRIPT = """
+import multiprocessing, os, subprocess, sys, time
+
+def train():
+    print(os.getpid(), flush=True)
+    time.sleep(240)
+
+if __name__ == "__main__":
+    {}
+    time.sleep(240)
+"""
+STARTS = {
+    "subprocess": "subprocess.run([sys.executable, '-c', 'import job; job.train()'])",
+    "a shell with its own environment": "subprocess.run('echo $$; exec sleep 240', shell=True, env={}, pass_fds=[1])",
+    "spawn": "multiprocessing.get_context('spawn').Process(target=train).start()",
+    "forkserver": "multiprocessing.get_context('forkserver').Process(target=train).start()",
+    "joblib": "import joblib; joblib.Parallel(2)([joblib.delayed(train)()])",
+}
+
+
+def assert_held_until_the_orphan_ends(m, *command):
+    driver = m.spawn(*command, env=with_spec(alone(1)), start_new_session=True)
+    try:
+        trainer = int(driver.stdout.readline())
+        driver.kill()
+        driver.wait()
+        assert attempt(m, alone(1)).returncode == 75
+        assert any(".lease" in os.readlink(entry) for entry in os.scandir(f"/proc/{trainer}/fd"))
+    finally:
+        os.killpg(driver.pid, signal.SIGKILL)
+    assert attempt(m, alone(1, "1m")).returncode == 0
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_a_killed_scripts_child_keeps_the_gpu(machine, start):
+    m = machine([card(0)])
+    assert_held_until_the_orphan_ends(m, "tflaunch", "run", m.write("job.py", SCRIPT.format(STARTS[start])))
+
+
+def test_so_it_does_when_the_launcher_stays_as_the_parent(machine):
+    m = machine([card(0)])
+    script = m.write("job.py", SCRIPT.format(STARTS["subprocess"]))
+    assert_held_until_the_orphan_ends(m, "tflaunch", "run", "--report", "out", script)
+
+
+def test_so_it_does_after_configure(machine):
+    m = machine([card(0)])
+    script = m.write("job.py", SCRIPT.format(f"import tflaunch; tflaunch.configure(); {STARTS['subprocess']}"))
+    assert_held_until_the_orphan_ends(m, sys.executable, script)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["2.13", "2.17"], ids=["Python 3.8", "Python 3.12"])
+@pytest.mark.parametrize("start", ["subprocess", "spawn"])
+def test_so_it_does_on_other_pythons(machine, release, start):
+    m = machine([card(0)])
+    script = m.write("job.py", SCRIPT.format(STARTS[start]))
+    assert_held_until_the_orphan_ends(m, "tflaunch", "run", "--", python_of(release), script)
+
+
+def test_the_resource_tracker_does_not_keep_it(machine):
+    m = machine([card(0)])
+    script = """
+        import os
+        from multiprocessing import resource_tracker
+        resource_tracker.ensure_running()
+        os.system(f"ls -l /proc/{resource_tracker._resource_tracker._pid}/fd/ /proc/{os.getpid()}/fd/")
+    """
+    assert m.tflaunch("run", m.write("job.py", script), env=with_spec(alone(1))).stdout.count(".lease") == 1
