@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --ignore tests/containers --ignore tests/hardware
 # The CUDA wheels are several GB, so only a machine with an NVIDIA driver gets them.
 FLAVOR ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
 
-.PHONY: run test test-slow test-full test-gpu lint bench lock
+.PHONY: run test test-slow test-full test-gpu test-driver lint bench lock
 
 run: $(VENV)/.$(FLAVOR) $(VENV)/.app $(VENV)/.tflaunch
 	$(BIN)/tflaunch run --profile laptop app/train.py $(ARGS)
@@ -23,6 +23,13 @@ test-full: $(VENV)/.dev $(VENV)/.tflaunch
 
 test-gpu: $(VENV)/.dev $(VENV)/.cuda $(VENV)/.tflaunch
 	TFLAUNCH_TEST_GPUS=1 $(BIN)/pytest tests/hardware $(ARGS)
+
+# In an environment of its own, with no TensorFlow: pynvml, and what the launcher needs.
+test-driver:
+	$(PYTHON) -m venv $(VENV)/driver
+	$(VENV)/driver/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		$$(grep -Eo '^(click|msgspec|nvidia-ml-py|pyyaml)==[^ ]+' requirements/dev.lock)
+	$(VENV)/driver/bin/python -m tests.driver
 
 lint: $(VENV)/.dev $(VENV)/.tflaunch
 	$(BIN)/ruff check
