@@ -17,9 +17,9 @@ R535 = {"FAKEGPU_DRIVER": "535.183.01"}
 FIRST_OPERATIONS = "import tensorflow as tf; x = tf.constant([1.0, 2.0]); tf.nn.relu(x + x); print('computed')"
 
 
-def verdicts(m, env):
+def verdicts(m, env, more=""):
     """What `run` does and says, after checking that `plan` says the same; and doctor's findings on the cards."""
-    m.write("devices.yaml", "gpus: [0]")
+    m.write("devices.yaml", f"gpus: [0]\n{more}")
     ran = m.tflaunch("run", "--quiet", m.write("train.py", "print('started')"), env=env)
     planned = m.tflaunch("plan", env=env)
     assert (planned.returncode, planned.stderr) == (ran.returncode, ran.stderr)
@@ -66,6 +66,18 @@ def test_what_may_fail_gets_a_warning(machine, gpu, env, code):
 def test_what_runs_gets_no_word(machine, gpu, env):
     ran, [finding] = verdicts(machine([gpu]), env)
     assert (ran.stdout, ran.stderr, finding["level"]) == ("started\n", "", "ok")
+
+
+@pytest.mark.parametrize("compat", [False, True])
+def test_the_specs_library_path_decides_which_libcuda_is_judged(machine, compat):
+    m = machine([H100])
+    folder = m.dir / "compat"
+    folder.mkdir()
+    if compat:
+        source = "int cuDriverGetVersion(int *v) { *v = 12090; return 0; }"
+        m.run("gcc", "-shared", "-x", "c", "-", "-o", folder / "libcuda.so.1", input=source, check=True)
+    ran, [finding] = verdicts(m, R535, f"env: {{LD_LIBRARY_PATH: '{folder}:{m.libraries}'}}")
+    assert (ran.returncode, finding["level"]) == ((0, "ok") if compat else (69, "error"))
 
 
 def test_a_count_passes_over_such_a_card(machine):

@@ -14,7 +14,6 @@ from tflaunch.launch.target import Target
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import explanation
 from tflaunch.plan.make import make_plan
-from tflaunch.protocol.builds import read_build
 from tflaunch.protocol.messages import say
 from tflaunch.report.expect import check_expected
 from tflaunch.spec.load import SpecOptions, load_spec
@@ -37,7 +36,7 @@ def command(
     if host_file:
         host = load_host(host_file)
     else:
-        host = host_for(loaded, os.environ, read_build(job.checkable_site))
+        host = host_for(loaded, os.environ, job.build())
         host = with_rivals(host, os.environ)
     plan = make_plan(loaded, host, os.environ, cluster)
     if loaded.spec.report.expect:

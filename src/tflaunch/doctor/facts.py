@@ -16,7 +16,7 @@ from tflaunch.host.usable import as_usable_by
 from tflaunch.launch.acquire import job_environment
 from tflaunch.launch.job_python import JobPython, job_python
 from tflaunch.launch.target import Target
-from tflaunch.protocol.builds import Build, read_build
+from tflaunch.protocol.builds import Build
 from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.load import LoadedSpec, SpecOptions, load_spec
 from tflaunch.spec.model import Spec
@@ -53,7 +53,7 @@ def gather(options: SpecOptions, timeout: float, typed_python: str | None) -> Fa
     python = job_python(Target(("-",), typed_python), loaded.spec.env, os.environ)
     environ = python.environ | loaded.spec.env
     site = python.interpreter.site if python.interpreter else None
-    build = read_build(site)
+    build = python.build()
     query = Query(processes=True, driver_patience_s=timeout, card_patience_s=min(timeout, CARD_PATIENCE_S))
     return Facts(
         host=as_usable_by(build, read_host(environ, query), job_environment(loaded, os.environ)),

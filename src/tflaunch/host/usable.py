@@ -27,21 +27,18 @@ def as_usable_by(build: Build, host: Host, environ: Mapping[str, str]) -> Host:
         return host
     driver, driver_cuda = str(host.driver_version), release_of(host.cuda_version or "")
     if driver_cuda < build.cuda:
-        driver_cuda = max(driver_cuda, _cuda_of_driver_library())
-    old_driver = compatibility.driver_problem(build, driver, driver_cuda)
-    if old_driver and old_driver.certain:
+        driver_cuda = max(driver_cuda, _cuda_of_driver_library(_path_of(cuda.DRIVER_LIBRARY, build)))
+    if old_driver := compatibility.driver_problem(build, driver, driver_cuda):
         return replace(host, fault=_as_fault(old_driver))
 
     def problems(gpu: Gpu) -> list[Problem | None]:
         if gpu.fault or not gpu.capability:
             return []
-        found = [old_driver, compatibility.card_problem(build, gpu.capability, driver, driver_cuda, environ)]
+        found = [compatibility.card_problem(build, gpu.capability, driver, driver_cuda, environ)]
         if gpu.virtual and build.release >= compatibility.FIRST_THAT_NEEDS_VIRTUAL_MEMORY:
             found.append(compatibility.no_virtual_memory(build) if _lacks_virtual_memory(gpu.uuid) else None)
         if compatibility.needs_old_cudnn(build, gpu.capability):
-            folders = (*environ.get("LD_LIBRARY_PATH", "").split(":"), *build.library_folders())
-            path = cuda.find_file(build.file_of("cudnn"), list(filter(None, folders))) or build.file_of("cudnn")
-            found.append(compatibility.cudnn_problem(build, _cudnn_version(path)))
+            found.append(compatibility.cudnn_problem(build, _cudnn_version(_path_of(build.file_of("cudnn"), build))))
         return found
 
     def judged(gpu: Gpu) -> Gpu:
@@ -51,6 +48,12 @@ def as_usable_by(build: Build, host: Host, environ: Mapping[str, str]) -> Host:
         return replace(gpu, fault=fault, caution=caution, slices=tuple(map(judged, gpu.slices)))
 
     return replace(host, gpus=tuple(map(judged, host.gpus)))
+
+
+def _path_of(name: str, build: Build) -> str:
+    """The library that the job would load, or its bare name for the loader to find."""
+    searched = os.environ.get("LD_LIBRARY_PATH", "") if build.library_path is None else build.library_path
+    return cuda.find_file(name, [*filter(None, searched.split(":")), *build.library_folders()]) or name
 
 
 def _as_fault(problem: Problem) -> Fault:
@@ -65,8 +68,8 @@ def _ask(question: Callable[[], Sequence[int]]) -> tuple[int, ...]:
 
 
 @functools.cache
-def _cuda_of_driver_library() -> tuple[int, ...]:
-    return _ask(cuda.driver_library_version)
+def _cuda_of_driver_library(path: str) -> tuple[int, ...]:
+    return _ask(lambda: cuda.driver_library_version(path))
 
 
 @functools.cache

@@ -70,7 +70,8 @@ def host_for(
     if not tensorflow or not host.gpus:
         return host
     host = as_usable_by(tensorflow, host, environ)
-    if not host.fault and (problem := cuda.build_problem(tensorflow)):
+    # A Python that searches other folders than the launcher checks its libraries itself, inside the job.
+    if not host.fault and tensorflow.library_path is None and (problem := cuda.build_problem(tensorflow)):
         return replace(host, fault=Fault("cuda_libraries", problem.cause, problem.fix))
     return host
 

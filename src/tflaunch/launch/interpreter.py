@@ -13,6 +13,7 @@ from importlib.machinery import PathFinder
 from msgspec import Struct
 
 from tflaunch.launch.environment import with_boot_folder
+from tflaunch.protocol.builds import Build, read_build
 from tflaunch.protocol.errors import CommandNotFound, NotExecutable
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import PLAN_VARIABLE, Handoff
@@ -47,10 +48,9 @@ class Interpreter(Struct, frozen=True):
         spec = PathFinder.find_spec("tensorflow", self.path)
         return os.path.dirname(os.path.dirname(spec.origin)) if spec and spec.origin else None
 
-    @property
-    def checkable_site(self) -> str | None:
-        """None if it searches other folders for libraries than the launcher. They are then checked inside the job."""
-        return self.site if self.library_path == os.environ.get("LD_LIBRARY_PATH") else None
+    def build(self) -> Build:
+        as_here = self.library_path == os.environ.get("LD_LIBRARY_PATH")
+        return read_build(self.site)._replace(library_path=None if as_here else self.library_path or "")
 
     def versions(self) -> dict[str, str]:
         return versions_of(self.version, self.path, self.base_prefix)

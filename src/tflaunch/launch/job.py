@@ -13,7 +13,6 @@ from tflaunch.launch.target import Target, start_failure
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import banner
 from tflaunch.plan.model import Plan
-from tflaunch.protocol.builds import read_build
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import read_handoff
 from tflaunch.protocol.messages import debug, say
@@ -28,7 +27,7 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
     executable = target.executable(environ | spec.env)
     cluster = find_cluster(loaded, environ)
     refuse_old_python(loaded, cluster, python.interpreter)
-    grant = acquire(loaded, environ, target.description, cluster, read_build(python.checkable_site))
+    grant = acquire(loaded, environ, target.description, cluster, python.build())
     plan, lease, host = grant
     versions = python.versions() if spec.report.dir or spec.report.expect else None
     unchecked = check_expected(spec.report.expect, loaded, plan, host, versions) if spec.report.expect else None

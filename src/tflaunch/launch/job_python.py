@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tflaunch.launch.interpreter import Interpreter, describe, find_python
 from tflaunch.launch.target import Target
+from tflaunch.protocol.builds import Build
 from tflaunch.protocol.errors import NotExecutable, UsageError
 from tflaunch.protocol.messages import debug
 
@@ -25,9 +26,8 @@ class JobPython(Struct, frozen=True):
     # An active environment that the user may wrongly expect to run the job.
     ignored_environment: str | None
 
-    @property
-    def checkable_site(self) -> str | None:
-        return self.interpreter.checkable_site if self.interpreter else None
+    def build(self) -> Build:
+        return self.interpreter.build() if self.interpreter else Build()
 
     def versions(self) -> dict[str, str] | None:
         return self.interpreter.versions() if self.interpreter else None

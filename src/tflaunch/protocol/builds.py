@@ -43,6 +43,8 @@ class Build(NamedTuple):
     # The compute capabilities that it has machine code for, and those that it has PTX for.
     machine_code: tuple[tuple[int, ...], ...] = ()
     ptx: tuple[tuple[int, ...], ...] = ()
+    # The LD_LIBRARY_PATH of the Python that imports it, where that differs from this process's.
+    library_path: str | None = None
 
     @property
     def release(self) -> tuple[int, ...]:

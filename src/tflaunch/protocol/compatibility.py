@@ -41,13 +41,13 @@ class Problem(NamedTuple):
 
 
 def driver_problem(build: Build, driver: str, driver_cuda: tuple[int, ...]) -> Problem | None:
-    """`driver_cuda` is the latest release of CUDA that the driver supports. A build with no `site` is in an image."""
+    """`driver_cuda` is the latest release of CUDA that the driver supports."""
     if not build.cuda or not driver_cuda or driver_cuda[0] >= build.cuda[0]:
         return None
     major = build.cuda[0]
     needed = f"driver {FIRST_DRIVER[major]} or later" if major in FIRST_DRIVER else f"a driver for CUDA {major}"
     cause = f"driver {driver} is too old for {build.title}, which is built with CUDA {major}"
-    return Problem("driver_too_old", cause, f"install {needed} on the host", certain=bool(build.site))
+    return Problem("driver_too_old", cause, f"install {needed} on the host")
 
 
 def machine_code_for(build: Build, capability: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -104,8 +104,7 @@ def _ptx_problem(
         cause = f"{subject}, and CUDA_DISABLE_PTX_JIT=1 forbids compiling it"
         return Problem("jit_disabled", cause, "unset CUDA_DISABLE_PTX_JIT", newer_card or build.from_pypi)
     if () < driver_cuda < build.cuda and (newer_card or build.release > LAST_WITH_OLDER_PTX):
-        # An image may bring the forward-compatibility package, which cannot be seen from the host.
-        certain = bool(build.site) and build.from_pypi and WITH_NEWEST_PTX.covers(build.version)
+        certain = build.from_pypi and WITH_NEWEST_PTX.covers(build.version)
         first = FIRST_DRIVER_FOR_PTX.get(cuda)
         needed = f"driver {first} or later" if first else f"a driver for CUDA {cuda}"
         return Problem(

@@ -114,12 +114,12 @@ def missing_library_fix(build: Build, names: list[str]) -> str:
     return f"this build does not look in the wheels' folders; add {folders} to LD_LIBRARY_PATH"
 
 
-def driver_library_version() -> tuple[int, ...]:
+def driver_library_version(path: str = DRIVER_LIBRARY) -> tuple[int, ...]:
     """The latest CUDA that libcuda runs: later than the driver's, with NVIDIA's forward-compatibility package."""
     import ctypes
 
     version = ctypes.c_int()
-    ctypes.CDLL(DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    ctypes.CDLL(path).cuDriverGetVersion(ctypes.byref(version))
     return (version.value // 1000, version.value % 1000 // 10) if version.value else ()
 
 
