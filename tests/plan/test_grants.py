@@ -42,6 +42,13 @@ def test_the_hosts_indices_are_learnt_from_its_list_of_buses(machine, listed_in)
     assert (planned["local_indices"], planned["warnings"]) == (False, [])
 
 
+def test_a_container_that_has_all_of_the_hosts_cards_has_its_indices(machine):
+    m = machine("mixed4")
+    assert not in_container(m, "mixed4", "all", "[2]")["local_indices"]
+    # The legacy toolkit leaves only the granted cards in this list, so it proves nothing.
+    assert in_container(m, "mixed4", "all", "[2]", "/proc/driver/nvidia/gpus")["local_indices"]
+
+
 @pytest.mark.parametrize(
     ("host", "grant", "gpus", "cards", "warned"),
     [

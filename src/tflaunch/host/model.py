@@ -57,7 +57,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     mig_instance: str | None = None
     # Why the job's TensorFlow may fail on it.
     caution: Fault | None = None
-    # In a container that has some of the host's cards: its index there.
+    # In a container: its index on the host, where that can be learnt.
     host_index: int | None = None
     virtual: bool = False
     mps: bool = False

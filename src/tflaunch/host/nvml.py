@@ -62,11 +62,13 @@ def readings(query: Query, known: Mapping[int, Gpu]) -> Iterator[Reading]:
                 gpus=(), driver_version=version, cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
             )
             count = number("DeviceGetCount_v2")
-            buses = _host_buses() if query.host_indices else []
+            buses = _buses_in(*CARD_LISTS) if query.host_indices else []
+            has_all = query.host_indices and len(buses) == count == len(_buses_in(CARD_LISTS[0]))
             yield Reading(host)
             cards = dict(known)
             for index in sorted(set(range(count)) - set(known)):
-                for reading in _read_card(Gpu(index=index), query, buses if len(buses) > count else []):
+                gpu = Gpu(index=index, host_index=index if has_all else None)
+                for reading in _read_card(gpu, query, buses if len(buses) > count else []):
                     yield reading
                     cards |= {index: reading.card} if reading.card else {}
             if query.links:
@@ -77,8 +79,8 @@ def readings(query: Query, known: Mapping[int, Gpu]) -> Iterator[Reading]:
     yield Reading(last=True)
 
 
-def _host_buses() -> list[tuple[int, ...]]:
-    lists = (os.listdir(folder) for folder in CARD_LISTS if os.access(folder, os.R_OK))
+def _buses_in(*folders: str) -> list[tuple[int, ...]]:
+    lists = (os.listdir(folder) for folder in folders if os.access(folder, os.R_OK))
     return sorted({_bus(name) for names in lists for name in names if name.count(":") == 2})
 
 
