@@ -67,12 +67,16 @@ class Interpreter(Struct, frozen=True):
         return kept | active | {"PATH": os.pathsep.join(folders)}
 
 
+def python_candidates(typed: str) -> list[str]:
+    """What --python may mean: an environment's folder, a version, a command or a file."""
+    in_folder = [f"{typed}/{name}" for name in ("bin/python", "bin/python3", "python", "python3")] if typed else []
+    return [*in_folder, f"python{typed}" if re.fullmatch(r"\d(\.\d+)?", typed) else typed, os.path.join(".", typed)]
+
+
 def find_python(typed: str, environ: Mapping[str, str]) -> str:
     """The interpreter that --python names. Links are not followed: an environment's python is a link out of it."""
     path = os.path.expanduser(typed)
-    in_folder = [f"{path}/{name}" for name in ("bin/python", "bin/python3", "python", "python3")] if path else []
-    name = f"python{path}" if re.fullmatch(r"\d(\.\d+)?", path) else path
-    for candidate in (*in_folder, name, os.path.join(".", path)):
+    for candidate in python_candidates(path):
         if found := shutil.which(candidate, path=os.pathsep.join(os.get_exec_path(environ))):
             return expand_path(found)
     if os.path.isfile(path):
@@ -95,6 +99,11 @@ def describe(command: list[str], env: Mapping[str, str], environ: Mapping[str, s
     return _ask(command, {**environ, **env})
 
 
+def read_answer(output: str) -> Interpreter | None:
+    answer = re.search(r"^tflaunch (\(.*\))$", output, re.MULTILINE)
+    return Interpreter(*ast.literal_eval(answer[1])) if answer else None
+
+
 def _ask(command: list[str], environ: Mapping[str, str]) -> Interpreter:
     import subprocess  # Slow to import, and most runs use the launcher's own Python.
 
@@ -106,7 +115,7 @@ def _ask(command: list[str], environ: Mapping[str, str]) -> Interpreter:
     except subprocess.TimeoutExpired:
         complaint = f"it gave no answer in {ANSWER_S}s"
     else:
-        if answer := re.search(r"^tflaunch (\(.*\))$", os.fsdecode(asked.stdout), re.MULTILINE):
-            return Interpreter(*ast.literal_eval(answer[1]))
+        if interpreter := read_answer(os.fsdecode(asked.stdout)):
+            return interpreter
         complaint = os.fsdecode(asked.stderr).strip().rpartition("\n")[2] or f"status {asked.returncode}"
     raise NotExecutable(f"{command[0]} does not run as a Python interpreter ({complaint})", FIX)

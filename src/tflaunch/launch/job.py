@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import signal
 
-from tflaunch.launch.acquire import acquire
+from tflaunch.launch.acquire import Grant, acquire
 from tflaunch.launch.environment import handoff_for, worker_variables
+from tflaunch.launch.interpreter import Interpreter
 from tflaunch.launch.job_python import JobPython, job_python
 from tflaunch.launch.limitations import as_applied, refuse_old_python
 from tflaunch.launch.target import Target, start_failure
@@ -14,7 +15,7 @@ from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.explain import banner
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.files import expand_path
-from tflaunch.protocol.handoff import read_handoff
+from tflaunch.protocol.handoff import Handoff, read_handoff
 from tflaunch.protocol.messages import debug, say
 from tflaunch.report.expect import check_expected
 from tflaunch.spec.load import LoadedSpec
@@ -28,21 +29,9 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
     cluster = find_cluster(loaded, environ)
     refuse_old_python(loaded, cluster, python.interpreter)
     grant = acquire(loaded, environ, target.description, cluster, python.build())
-    plan, lease, host = grant
+    plan, lease, _ = grant
     versions = python.versions() if spec.report.dir or spec.report.expect else None
-    unchecked = check_expected(spec.report.expect, loaded, plan, host, versions) if spec.report.expect else None
-    applied, applied_spec = as_applied(plan, loaded, python.interpreter, trace)
-    announce(applied, applied_spec, quiet=quiet)
-    if not python.interpreter and not quiet:
-        say(f"{target.description} gets the cards and growth only; limits and strategies reach the Python it starts")
-        if unchecked:
-            say(f"the versions in {spec.report.expect} are compared when that Python imports TensorFlow")
-
-    trace_dir = trace and expand_path(trace)
-    handoffs = [
-        handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=trace_dir, expected_versions=unchecked)
-        for worker in range(plan.local_workers)
-    ]
+    grant, handoffs = prepare_start(loaded, grant, target, python.interpreter, versions, quiet=quiet, trace=trace)
     if outer := read_handoff(environ):
         handoffs = [handoff.checked_for(outer) for handoff in handoffs]
     checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
@@ -55,9 +44,37 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
         debug(f"staying as the parent of {executable}, for {reasons}")
         from tflaunch.launch.parent import run_as_parent
 
-        return run_as_parent(loaded, grant._replace(plan=applied), handoffs, target, environ, versions)
+        return run_as_parent(loaded, grant, handoffs, target, environ, versions)
     debug(f"exec {executable}, as nothing has to outlive it")
     return _become(executable, target.command, environ | worker_variables(plan, handoffs[0], cluster, lease, environ))
+
+
+def prepare_start(
+    loaded: LoadedSpec,
+    grant: Grant,
+    target: Target,
+    interpreter: Interpreter | None,
+    versions: dict[str, str] | None,
+    *,
+    quiet: bool,
+    trace: str | None,
+) -> tuple[Grant, list[Handoff]]:
+    """Check `report.expect` and print the banner. Returns the grant as it will be applied, and each worker's plan."""
+    spec, (plan, _, host) = loaded.spec, grant
+    unchecked = check_expected(spec.report.expect, loaded, plan, host, versions) if spec.report.expect else None
+    applied, applied_spec = as_applied(plan, loaded, interpreter, trace)
+    announce(applied, applied_spec, quiet=quiet)
+    if not interpreter and not quiet:
+        say(f"{target.description} gets the cards and growth only; limits and strategies reach the Python it starts")
+        if unchecked:
+            say(f"the versions in {spec.report.expect} are compared when that Python imports TensorFlow")
+
+    trace_dir = trace and expand_path(trace)
+    handoffs = [
+        handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=trace_dir, expected_versions=unchecked)
+        for worker in range(plan.local_workers)
+    ]
+    return grant._replace(plan=applied), handoffs
 
 
 def choose_python(loaded: LoadedSpec, target: Target) -> JobPython:

@@ -72,7 +72,7 @@ class Target(Struct, frozen=True):
         if not words or not PYTHON_NAME.fullmatch(os.path.basename(words[0])):
             return None
         program = _which(words[0], environ)
-        return [program, *_import_options(words[1:])] if program else None
+        return [program, *import_options(words[1:])] if program else None
 
 
 def start_failure(name: str, error: OSError) -> TflaunchError:
@@ -85,7 +85,7 @@ def _which(name: str, environ: Mapping[str, str]) -> str | None:
     return shutil.which(name, path=os.pathsep.join(os.get_exec_path(environ)))
 
 
-def _import_options(arguments: list[str]) -> list[str]:
+def import_options(arguments: list[str]) -> list[str]:
     """-E, -I, -s and -S, where they stand among Python's own options."""
     options, words = [], iter(arguments)
     while found := re.fullmatch(r"-(?=\w)([^cmWX]*)(.?)(.*)", next(words, ""), re.DOTALL):
