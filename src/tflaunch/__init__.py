@@ -23,7 +23,13 @@ def configure(spec: str | PathLike[str] | Mapping[str, Any] | None = None, *, pr
 
     Raises a `TflaunchError`; never exits.
     """
-    from tflaunch.launch.configure import configure_process
+    try:
+        from tflaunch.launch.configure import configure_process
+    except ModuleNotFoundError as error:  # `run --python` and `run --image` bring only what runs inside a job.
+        raise SpecError(
+            f"configure() needs tflaunch installed in this Python ({error})",
+            "install it there, or remove the call and give the spec to `tflaunch run`",
+        ) from None
 
     return configure_process(spec, profile)
 
