@@ -9,7 +9,7 @@ from tests import simulator
 from tests.containers.cluster import Cluster
 from tests.containers.engine import HOME, Engine
 from tests.containers.jobs import CPU_IMAGE, GPU_IMAGE, Box
-from tests.support import ROOT
+from tests.support import ROOT, wait_until
 
 
 def need(*programs):
@@ -43,6 +43,14 @@ def box(engine, tmp_path):
         engine.docker("rm", "--force", *left)
     engine.docker("volume", "prune", "--force")
     engine.docker("network", "prune", "--force")
+
+
+@pytest.fixture
+def host(box):
+    """The box's command line. Whatever a test starts there must leave no container."""
+    yield box.machine
+    box.machine.close()
+    wait_until(lambda: not box.engine.containers())
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,7 @@ import signal
 
 import pytest
 
-from tests.containers.engine import BASE
 from tests.containers.jobs import AWKWARD, AWKWARD_ENV, CPU_IMAGE, GPU_IMAGE, accuracy, awkward_spec, printed
-from tests.support import wait_until
 
 WAITER = """
 import signal, sys, time
@@ -17,13 +15,6 @@ for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
 print("ready", flush=True)
 time.sleep(200)
 """
-
-
-@pytest.fixture
-def host(box):
-    yield box.machine
-    box.machine.close()
-    wait_until(lambda: not box.engine.containers())
 
 
 def run(host, *arguments, image=GPU_IMAGE, **options):
@@ -133,7 +124,6 @@ def test_running_out_of_memory_is_named(host):
     ("image", "options", "status", "words"),
     [
         ("localhost:1/absent:1", [], 69, "docker build"),
-        (BASE, [], 127, "has no tflaunch"),
         (GPU_IMAGE, ["--set", "deploy.cpus=4000"], 2, "deploy.cpus"),
         (GPU_IMAGE, ["--gpus", "device=7"], 69, "no GPU 7"),
     ],

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from tflaunch.cli.options import python_option, spec_options
 from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
-from tflaunch.protocol.errors import UsageError
 from tflaunch.spec.load import SpecOptions, load_spec
 
 
@@ -58,12 +57,6 @@ def command(
     loaded = replace(loaded, spec=replace(spec, report=record))
     if not image:
         return run_job(loaded, target, quiet=quiet, trace=trace)
-    if target.python is not None:
-        raise UsageError(
-            "--python does not work with --image", "name the interpreter in the command: `-- PATH train.py`"
-        )
-    if trace:
-        raise UsageError("--trace does not work with --image", "run `tflaunch run --trace` inside the container")
     from tflaunch.launch.container import run_in_image
 
-    return run_in_image(image, loaded, target, quiet)
+    return run_in_image(image, loaded, target, quiet=quiet, trace=trace)

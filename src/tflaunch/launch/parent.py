@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tflaunch.launch.acquire import Grant
 from tflaunch.launch.checkpoints import CheckpointFolder
@@ -23,6 +23,9 @@ from tflaunch.protocol.messages import debug
 from tflaunch.report.recorder import Recorder
 from tflaunch.spec.load import LoadedSpec
 
+# From the workers' environments to the command and environments of the processes that stand for their containers.
+Containers = Callable[[list[dict[str, str]]], contextlib.AbstractContextManager[tuple[list[str], list[dict[str, str]]]]]
+
 
 def run_as_parent(
     loaded: LoadedSpec,
@@ -31,6 +34,7 @@ def run_as_parent(
     target: Target,
     environ: dict[str, str],
     versions: dict[str, str] | None,
+    containers: Containers | None = None,
 ) -> int:
     """`versions` are those of the job's Python, or None if that is not known before it starts."""
     spec, plan, first = loaded.spec, grant.plan, handoffs[0]
@@ -67,13 +71,16 @@ def run_as_parent(
             recorder = Recorder(
                 reports, loaded, plan, grant.host, target.command, environments[0], versions, versions_log
             )
+        command = target.command
+        if containers:
+            command, environments = stack.enter_context(containers(environments))
         signals = SignalRelay(lambda: checkpoints.mark_stopping(run.number) if checkpoints else None)
-        supervisor = Supervisor(target.command, environments, peers, signals)
+        supervisor = Supervisor(command, environments, peers, signals)
         if recorder:
             recorder.start()
         code = supervisor.wait()
         if recorder:
-            recorder.finish(shell_status(code))
+            recorder.finish(shell_status(code), job_is_child=not containers)
         # A script that catches SIGTERM and exits 0 has been stopped, not finished.
         finished = code == 0 and not signals.told_to_end
         debug(f"the job {'has finished' if finished else 'was stopped or has failed'}, status {shell_status(code)}")

@@ -71,6 +71,7 @@ class Recorder:
         self._sampler: subprocess.Popen[bytes] | None = None
         self._started = time.monotonic()
         self._last_reading = 0.0
+        self._peak_mib: int | None = None
         self._warned: set[str] = set()
 
     def start(self) -> None:
@@ -81,7 +82,9 @@ class Recorder:
             with self._never_failing("the cards' history"):
                 self._start_sampler()
 
-    def finish(self, status: int) -> None:
+    def finish(self, status: int, *, job_is_child: bool = True) -> None:
+        if job_is_child:
+            self._peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
         if self._sampler:
             self._sampler.kill()
         self._events.put((self._elapsed(), status))
@@ -138,8 +141,7 @@ class Recorder:
                 readings = msgspec.json.decode(event, type=list[sampler.Reading])
                 for history, reading in zip(self._histories, readings, strict=True):
                     history.add(seconds, reading)
-            peak_kib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-            self._conclude(replace(self._as_of(record, seconds), status=event, peak_host_memory_mib=peak_kib >> 10))
+            self._conclude(replace(self._as_of(record, seconds), status=event, peak_host_memory_mib=self._peak_mib))
 
     def _describe(self) -> RunRecord:
         spec, redact = self._loaded.spec, Redactor(self._environ)
