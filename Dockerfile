@@ -23,19 +23,34 @@ COPY requirements/ requirements/
 COPY src/ src/
 RUN hatchling build --target wheel --directory /wheel
 
+# Reads the project's dependencies and devices.yaml, and lists what each later layer installs.
+FROM python AS lists
+COPY requirements/install.py requirements/cpu.lock ./
+RUN python install.py reader
+COPY --from=wheel /wheel/ ./
+RUN python install.py tflaunch
+COPY app/ /project/
+RUN python -m tflaunch.render.dependencies /project /lists
+
 FROM python AS tensorflow
 # `true` keeps the libraries, headers and symbols that install.py would leave out.
 ARG KEEP_EVERYTHING=false
 COPY requirements/install.py requirements/cpu.lock ./
-RUN python install.py locked cpu.lock
+COPY --from=lists /lists/tensorflow.txt ./
+RUN python install.py tensorflow
 ENV HOME=/cache PYTHONUNBUFFERED=1
-ENTRYPOINT ["tini", "--", "python", "-P", "/opt/tflaunch/entrypoint.py"]
+ENTRYPOINT ["tini", "--", "python3", "/opt/tflaunch/entrypoint.py"]
 
 FROM tensorflow AS cpu
-COPY requirements/app.lock app/requirements*.txt ./
-RUN python install.py app
+# deploy.system_packages, as devices.yaml has it at this build.
+COPY --from=lists /lists/system.txt ./
+RUN python3 install.py system
+COPY requirements/app.lock ./
+RUN python3 install.py locked app.lock
+COPY --from=lists /lists/app/ app/
+RUN python3 install.py app
 COPY --from=wheel /wheel/ ./
-RUN python install.py tflaunch
+RUN python3 install.py tflaunch
 COPY --chown=1000:1000 entrypoint.py ./
 WORKDIR /app
 COPY --chown=1000:1000 app/ ./
@@ -45,18 +60,24 @@ CMD ["/app/train.py"]
 FROM tensorflow AS gpu
 ARG KEEP_EVERYTHING=false
 COPY requirements/cuda.lock ./
+COPY --from=lists /lists/cuda.txt ./
 # Three layers, since registries and pulls do badly with one of several GB.
-RUN python install.py locked cuda.lock nvidia-cudnn
+RUN python install.py cuda nvidia-cudnn
 # hadolint ignore=DL3059
-RUN python install.py locked cuda.lock nvidia-cublas nvidia-nccl
+RUN python install.py cuda nvidia-cublas nvidia-nccl
 # hadolint ignore=DL3059
-RUN python install.py locked cuda.lock nvidia-
+RUN python install.py cuda nvidia-
 # GKE mounts the driver here. NVIDIA_VISIBLE_DEVICES stays unset, or a pod that asks for no GPU would get them all.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin TFLAUNCH_REQUIRE_GPU=1
-COPY requirements/app.lock app/requirements*.txt ./
-RUN python install.py app
+# deploy.system_packages, as devices.yaml has it at this build.
+COPY --from=lists /lists/system.txt ./
+RUN python3 install.py system
+COPY requirements/app.lock ./
+RUN python3 install.py locked app.lock
+COPY --from=lists /lists/app/ app/
+RUN python3 install.py app
 COPY --from=wheel /wheel/ ./
-RUN python install.py tflaunch
+RUN python3 install.py tflaunch
 COPY --chown=1000:1000 entrypoint.py ./
 WORKDIR /app
 COPY --chown=1000:1000 app/ ./

@@ -100,14 +100,15 @@ class Engine:
         fixed = ("--network", "host", "--progress", "plain", "--tag", tag)
         return self.docker("build", *fixed, *arguments, context, check=check, timeout=1500)
 
-    def import_base(self):
-        """A stand-in for the base image, so that no registry is needed. It trusts what this machine does."""
-        if self.docker("image", "inspect", BASE, check=False).returncode == 0:
+    def import_base(self, suite="trixie"):
+        """A stand-in for a base image, so that no registry is needed. It trusts what this machine does."""
+        image = f"debian:{suite}-slim"
+        if self.docker("image", "inspect", image, check=False).returncode == 0:
             return
         with tempfile.TemporaryDirectory(dir=HOME) as scratch:
             root, archive = Path(scratch, "root"), Path(scratch, "root.tar")
-            run("debootstrap", "--variant=minbase", "trixie", root, timeout=900)
+            run("debootstrap", "--variant=minbase", suite, root, timeout=900)
             shutil.copy(HOST_CERTIFICATES, root / "etc/host-certificates.crt")
             bulk = ("var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/man", "usr/share/locale")
             run("tar", "-C", root, *(f"--exclude=./{folder}/*" for folder in bulk), "-cf", archive, ".")
-            self.docker("import", "--change", "ENV PIP_CERT=/etc/host-certificates.crt", archive, BASE)
+            self.docker("import", "--change", "ENV PIP_CERT=/etc/host-certificates.crt", archive, image)

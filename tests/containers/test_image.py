@@ -14,10 +14,11 @@ KEPT = (
     *("nvidia/cuda_nvcc/bin/ptxas", "nvidia/cuda_nvcc/nvvm/libdevice/libdevice.10.bc"),
     *("nvidia/cuda_cupti/lib/libcupti.so.12", "nvidia/nccl/lib/libnccl.so.2", "nvidia_cudnn_cu12-9.10.2.21.dist-info"),
     *("tensorflow/__pycache__/__init__.*.pyc", "tflaunch/cli/__pycache__/main.*.pyc"),
+    "tensorflow/include/external/local_config_cuda/cuda/cuda/cuda_config.h",
 )
 REMOVED = (
     *("nvidia/nvshmem", "nvidia/curand", "nvidia/cusolver/lib/libcusolverMg.*", "nvidia/cuda_nvrtc/lib/*.alt.*"),
-    *("tensorflow/include", "tensorflow/compiler/tf2xla/ops/_xla_ops.so", "clang"),
+    *("tensorflow/include/tensorflow", "tensorflow/compiler/tf2xla/ops/_xla_ops.so", "clang"),
 )
 # A file name, a bare name that a loader would complete, or a function that would be looked up.
 REMOVED_NAMES = (

@@ -12,6 +12,12 @@ import yaml
 from tflaunch.cli.main import main
 
 
+def write(**files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
 class Command:
     def __init__(self, capfd):
         self.capfd = capfd

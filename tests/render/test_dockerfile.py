@@ -8,13 +8,13 @@ REPOSITORY = {
     "tools": "requirements",
     "wheel": "--from=wheel /wheel/",
     "entrypoint": "entrypoint.py",
-    "requirements": "requirements/app.lock app/requirements*.txt",
+    "install_code": "",
     "code": "app/",
 }
 
 
 def own_dockerfile():
-    return HEADING + dockerfile(["/app/train.py"], REPOSITORY)
+    return HEADING + dockerfile(["/app/train.py"], "debian:trixie-slim", layout=REPOSITORY)
 
 
 def test_the_repositorys_dockerfile_is_the_template_filled_in():
@@ -27,7 +27,7 @@ def test_the_files_that_init_copies_are_links_to_the_repositorys_own():
 
 
 def test_a_scripts_name_stays_text():
-    assert dockerfile(['/app/@code "1".py']).count('CMD ["/app/@code \\"1\\".py"]\n') == 2
+    assert dockerfile(['/app/@code "1".py'], "debian").count('CMD ["/app/@code \\"1\\".py"]\n') == 2
 
 
 if __name__ == "__main__":

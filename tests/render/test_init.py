@@ -6,17 +6,15 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.render.conftest import write
 from tests.support import BIN
+
+TRAINS = "model.fit(x)"
+SCRIPTS = "[project]\nname = 'p'\n[project.scripts]\n"
 
 
 def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def write(**files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
 
 
 @pytest.mark.parametrize(("folder", "name"), [("2024 My_Model!", "my-model"), ("данные", "train"), ("null", "null")])
@@ -57,6 +55,116 @@ def test_a_bad_spec_stops_it_before_anything_is_written(command):
     write(**{"devices.yaml": "gpu: 1"})
     assert command("init").returncode == 78
     assert list(files_in(".")) == ["devices.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"src/pkg/train.py": TRAINS, "tests/train.py": TRAINS}, ["-m", "pkg.train"]),
+        ({"src/pkg/train.py": "print(1)", "main.py": "print('Hello')"}, ["-m", "pkg.train"]),
+        ({"src/pkg/train.py": f"from net import model\n{TRAINS}", "src/pkg/net.py": ""}, ["src/pkg/train.py"]),
+        ({"model.py": "def f(): m.fit()", "scripts/train.py": "from model import f\nf()"}, ["scripts/train.py"]),
+        ({"clean.py": "scaler.fit(x)", "net.py": "import keras\ndef go(): m.fit()\nhistory = go()"}, ["net.py"]),
+        ({"src/train.py": ""}, ["src/train.py"]),
+        ({"pkg/__init__.py": "", "pkg/__main__.py": "main()", "pkg/net.py": "def f(): m.fit()"}, ["-m", "pkg"]),
+        ({"scripts/train_model.py": "if __name__ == '__main__': go()"}, ["scripts/train_model.py"]),
+        ({"pyproject.toml": SCRIPTS + "show = 'p.a:b'\nlearn = 'p.train:main'"}, ["--", "learn"]),
+        ({"pyproject.toml": SCRIPTS + "p = 'p.cli:b'", "src/p/train.py": "def f(): m.fit()"}, ["--", "p"]),
+        ({"setup.py": "setup(entry_points={'console_scripts': ['go = p.cli:main']})"}, ["--", "go"]),
+        ({"devices.yaml": "deploy: {command: -m mine --fast}", "train.py": ""}, ["-m", "mine", "--fast"]),
+    ],
+)
+def test_the_script_is_found(command, files, words):
+    write(**files)
+    assert "docker compose" in command("init").stderr
+    [service] = yaml.safe_load(Path("compose.yaml").read_text())["services"].values()
+    assert service["command"] == words
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"src/pkg/train.py": "def f(): m.fit()"}, "found no training script"),
+        ({"model.py": "def f(): m.fit()"}, "found no training script"),
+        ({"train.py": "", "requirements.txt": "a @ git+ssh://git@example.com/a.git"}, "needs an SSH key"),
+        ({"train.py": "", "requirements.txt": "-i https://${TOKEN}@example.com"}, "or a variable"),
+        (
+            {"train.py": "", "requirements.txt": "opencv-python", "devices.yaml": "gpus: 1"},
+            "add libgl1, libglib2.0-0 to deploy.system_packages",
+        ),
+        (
+            {
+                "src/p/train.py": "import os, yaml, keras, pandas\nfrom . import data\ntry: import wandb\nexcept: pass",
+                "src/p/data.py": "from sklearn.datasets import load_digits\nfrom p import train",
+                "src/p/serve.py": "import flask",
+            },
+            "the script imports pandas, sklearn;",
+        ),
+        ({"train.py": "", "Dockerfile": "COPY .tflaunch/install.py ./"}, "delete .tflaunch/ and Dockerfile"),
+        ({"train.py": "", ".tflaunch/install.py": "older"}, "delete .tflaunch/ and Dockerfile"),
+        ({"train.py": "", ".dockerignore": "*.txt\n!.tflaunch", "requirements.txt": ""}, "`!requirements.txt`"),
+    ],
+)
+def test_no_build_is_suggested_that_would_fail(command, files, said):
+    write(**files)
+    done = command("init")
+    assert (done.returncode, said in done.stderr, "docker compose" in done.stderr) == (0, True, False), done.stderr
+
+
+def test_it_says_what_the_image_leaves_out(command):
+    out = ["labels.txt", "data/a", "[raw] x/y", "src/pkg/vocab.json", ".env", *(f"src/pkg/{n}.npy" for n in range(5))]
+    quiet = [".git/HEAD", "env/pyvenv.cfg", "src/pkg/__pycache__/a.pyc", "deps/base.txt", "README.md", "train.py"]
+    write(**dict.fromkeys([*out, *quiet, "src/pkg/a.py"], ""))
+    write(**{"requirements.txt": "-r deps/base.txt", "setup.py": "setup()"})
+    named = ".env, [raw] x/, data/, labels.txt, src/pkg/*.npy (5 files), src/pkg/vocab.json"
+    assert f"the image leaves out {named}\n" in command("init").stderr
+    with open(".dockerignore", "a") as file:
+        file.write("!labels.txt\n")
+    assert "data/, src/pkg/*.npy" in command("init").stderr
+
+
+def test_what_the_projects_own_build_needs_is_in_the_image(command):
+    write(**dict.fromkeys(["docs/intro.rst", "about.json", "src/p/VERSION", "src/p/nms.cpp", "train.py"], ""))
+    write(**{"setup.py": "read('docs/intro.rst', 'about.json')\nsetup(name='p', ext_modules=[Extension('p.nms', C)])"})
+    said = command("init").stderr
+    assert ("leaves out" in said, "docker compose" in said) == (False, True), said
+    assert "system_packages: [build-essential, python3-dev]" in Path("devices.yaml").read_text()
+
+
+def test_system_packages_are_proposed_and_a_key_that_no_build_reads_gets_a_notice(command):
+    write(**{"train.py": "", "requirements.txt": "opencv_python==4.10.0.84\nopencv-python-headless"})
+    assert "opencv-python needs libgl1 and libglib2.0-0: listed under" in command("init").stderr
+    spec = Path("devices.yaml")
+    spec.write_text(spec.read_text().replace("libgl1, libglib2.0-0", "ffmpeg"))
+    assert "add these to deploy.system_packages" in command("init").stderr
+    assert command("render", "compose").stderr == ""
+    assert "no build installs git:" in command("render", "gitlab", "--set", "deploy.system_packages=git,ffmpeg").stderr
+    write(Dockerfile="FROM mine")
+    assert "no build installs ffmpeg:" in command("render", "compose").stderr
+
+
+def test_a_base_image_takes_an_older_tensorflow_and_is_remembered(command):
+    write(**{"train.py": "", "requirements.txt": "tensorflow==2.12.0"})
+    for base, status, said in [
+        ("tensorflow/tensorflow:2.12.0-gpu", 78, "tflaunch run --image tensorflow/tensorflow:2.12.0-gpu"),
+        ("tensorflow/tensorflow:2.15.0-gpu", 78, "has TensorFlow 2.15.0, and the project asks for tensorflow==2.12.0"),
+        ("a\nRUN b", 2, "an image such as"),
+    ]:
+        done = command("init", "--base", base)
+        assert (done.returncode, said in done.stderr, len(files_in("."))) == (status, True, 2)
+    base = f"team/tf:2.12@sha256:{'0' * 64}"
+    assert command("init", "--base", base).returncode == 0
+    assert f"ARG BASE={base}\n" in Path("Dockerfile").read_text()
+    assert "docker compose" in command("init").stderr
+    assert command("init", "--base", "other").returncode == 2
+
+
+def test_a_later_pin_that_needs_another_python_names_the_line_to_change(command):
+    write(**{"train.py": ""})
+    command("init")
+    write(**{"requirements.txt": "tensorflow==2.19.0"})
+    done = command("init")
+    assert (done.returncode, "`ARG BASE=debian:bookworm-slim`" in done.stderr) == (78, True)
 
 
 def test_the_wheel_that_it_brings_installs_and_can_init_in_turn(command, cpu, tmp_path):

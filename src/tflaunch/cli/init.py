@@ -10,10 +10,11 @@ from tflaunch.render.project import Project
 
 @click.command("init")
 @click.argument("folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path))
-def command(folder: Path) -> int:
+@click.option("--base", metavar="IMAGE", help="Build on this image, with its Python, TensorFlow and CUDA.")
+def command(folder: Path, base: str | None) -> int:
     """Add a spec, a Dockerfile and manifests to a project. Never overwrites."""
     try:
-        Project(folder).fill()
+        Project(folder, base).fill()
     except OSError as error:
         raise TflaunchError(f"cannot write {error.filename or folder}: {error.strerror}") from None
     return 0

@@ -4,19 +4,20 @@ import json
 import re
 from collections.abc import Sequence
 
-from tflaunch.render.wheel import PACKAGE
+from tflaunch.render.wheel import TEMPLATE
 
-TEMPLATE = PACKAGE / "template"
 VENDORED = ".tflaunch"
-PROJECT = {"tools": VENDORED, "wheel": "@tools/*.whl", "wheel_stage": "", "entrypoint": "@tools/entrypoint.py"}
-PROJECT |= {"requirements": "requirements*.txt", "code": "."}
+PROJECT = {"tools": VENDORED, "wheel": "@tools/*.whl", "entrypoint": "@tools/entrypoint.py", "code": "."}
+PROJECT |= {"wheel_stage": "", "app_lock": ""}
 
 
-def dockerfile(command: Sequence[str], layout: dict[str, str] = PROJECT) -> str:
+def dockerfile(command: Sequence[str], base: str, own_base: bool = False, layout: dict[str, str] = PROJECT) -> str:
     _, *pieces = re.split(r"(?m)^#: (\w+)\n", (TEMPLATE / "Dockerfile.in").read_text())
     parts = {name: text.removesuffix("\n") for name, text in zip(pieces[::2], pieces[1::2], strict=True)} | layout
+    # What comes from the user is not searched for names.
+    literal = {"command": json.dumps(command), "base": base}
 
     def fill(name: str) -> str:
-        return json.dumps(command) if name == "command" else re.sub(r"@(\w+)", lambda at: fill(at[1]), parts[name])
+        return literal.get(name) or re.sub(r"@(\w+)", lambda at: fill(at[1]), parts[name])
 
-    return fill("image") + "\n"
+    return fill("on_own_base" if own_base else "on_debian") + "\n"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tflaunch.render.ci import render_github, render_gitlab
 from tflaunch.render.compose import render_compose
+from tflaunch.render.dependencies.system import notice_if_not_installed
 from tflaunch.render.k8s import render_k8s
 from tflaunch.render.workload import Workload
 from tflaunch.spec.load import DEFAULT_NAME, LoadedSpec, SpecOptions
@@ -27,6 +28,7 @@ def render(
 ) -> tuple[str, list[str]]:
     """The text of a file that will lie in `folder`, and what the user should know about it."""
     job = Workload(loaded, Path(os.path.abspath(folder)))
+    notice_if_not_installed(job)
     body = RENDERERS[target](job, **dict.fromkeys(flags, True))
     spec = os.path.relpath(loaded.source, folder) if loaded.source and os.path.isfile(loaded.source) else None
     given = [("spec", None if spec == DEFAULT_NAME else spec), ("profile", loaded.profile), ("gpus", options.gpus)]

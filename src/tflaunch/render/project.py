@@ -6,6 +6,8 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from string import Template
 
@@ -14,48 +16,107 @@ from msgspec.structs import replace
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.messages import say
-from tflaunch.render.build_context import ignore_file
-from tflaunch.render.dockerfile import TEMPLATE, VENDORED, dockerfile
+from tflaunch.render.base_image import settle_base
+from tflaunch.render.build_context import describe_left_out, files_let_in, ignore_file
+from tflaunch.render.dependencies.find import MAIN_FILE, find_dependencies
+from tflaunch.render.dependencies.system import COMPILER, NEEDED_BY, OPENGL, listed_in
+from tflaunch.render.dockerfile import VENDORED, dockerfile
+from tflaunch.render.imports import missing_imports
 from tflaunch.render.manifest import HEADER, render
-from tflaunch.render.wheel import WHEEL_NAME, own_wheel
+from tflaunch.render.script import USUAL_SCRIPTS, find_command
+from tflaunch.render.wheel import TEMPLATE, WHEEL_NAME, own_wheel
+from tflaunch.render.workload import APP, Workload
 from tflaunch.spec.document import parse
+from tflaunch.spec.layers import profile_names
 from tflaunch.spec.load import DEFAULT_NAME, SpecOptions, load_spec
 
 COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
-USUAL_SCRIPTS = ("train.py", "main.py", "src/train.py", "src/main.py")
 
 
 class Project:
-    def __init__(self, folder: Path) -> None:
+    """Reads the project when it is made, so that a fault in it stops `init` before anything is written."""
+
+    def __init__(self, folder: Path, base: str | None = None) -> None:
         self.folder = folder
         plain = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower())
         self.name = plain.lstrip("-0123456789")[:50].rstrip("-") or "train"
-        self.script = self._find_script()
         self.dockerfile = "tflaunch.Dockerfile" if self._is_theirs("Dockerfile", VENDORED) else "Dockerfile"
+        # BuildKit prefers an ignore file that is named after the Dockerfile, so theirs keeps serving their own builds.
+        own_file = self.dockerfile != "Dockerfile" or self._is_theirs(".dockerignore", VENDORED)
+        self.ignore_file = f"{self.dockerfile * own_file}.dockerignore"
         # A new compose.yaml would silently take the place of their docker-compose.yml.
         has_compose = any(self._is_theirs(name, HEADER) for name in COMPOSE_NAMES)
         self.compose = "compose.tflaunch" if has_compose else "compose"
+        spec = folder / DEFAULT_NAME
+        given = Workload(load_spec(SpecOptions(str(spec)), {}), folder).command if spec.exists() else []
+        self.dependencies = find_dependencies(folder)
+        self.base = settle_base(self.dependencies, base, folder / self.dockerfile)
+        self.command = given or find_command(folder, self.dependencies.commands) or [USUAL_SCRIPTS[0]]
+        names = dict.fromkeys(entry.name for entry in self.dependencies.requirements if entry.applies())
+        self.system_needs = {name: NEEDED_BY[name] for name in names if name in NEEDED_BY}
+        self.system_needs |= dict.fromkeys(self.dependencies.compiled, COMPILER)
 
     def fill(self) -> None:
-        spec = self.folder / DEFAULT_NAME
-        if spec.exists():
-            # A bad spec stops everything before anything is written.
-            load_spec(SpecOptions(str(spec)), {})
         self.folder.mkdir(parents=True, exist_ok=True)
         self._add(DEFAULT_NAME, self._spec())
         self._add_image()
         self._add_manifests()
-        if not (self.folder / self.script).exists():
-            say(f"found no training script: write {self.script}, or name yours under deploy.command")
+        let_in = files_let_in(self.folder, self.folder / self.ignore_file)
+        self._say_what_the_image_holds(let_in)
+        if obstacle := self._obstacle(let_in):
+            say(f"next: {obstacle}, and run `tflaunch init` again")
+            return
         chosen = "" if self.compose == "compose" else f" -f {self.compose}.yaml"
         move = "" if self.folder == Path() else f"cd {shlex.quote(str(self.folder))} && "
         say(f"next: {move}docker compose{chosen} up --build (with no GPU: -f {self.compose}.cpu.yaml)")
 
-    def _find_script(self) -> str:
-        usual = [name for name in USUAL_SCRIPTS if (self.folder / name).is_file()]
-        scripts = [path for path in sorted(self.folder.glob("*.py")) if path.is_file()]
-        training = [path.name for path in scripts if re.search(rb"\.fit\(|GradientTape", path.read_bytes())]
-        return next(iter([*usual, *training]), USUAL_SCRIPTS[0])
+    def _say_what_the_image_holds(self, let_in: set[Path]) -> None:
+        if files := ", ".join(dict.fromkeys(map(str, self.dependencies.files_read))):
+            say(f"each build reads the dependencies from {files}")
+        for notice in (*self.base.notices, *dict.fromkeys(self.dependencies.notices)):
+            say(notice)
+        for name, packages in self.system_needs.items():
+            advice = "add these to" if self._unlisted(packages) else "listed under"
+            say(f"{name} needs {' and '.join(packages)}: {advice} deploy.system_packages in {DEFAULT_NAME}")
+        if left_out := describe_left_out(self.folder, let_in):
+            say(f"the image leaves out {left_out}")
+            say(f"Compose mounts these; for Kubernetes, use a volume or add a `!PATH` line to {self.ignore_file}")
+        if not self._lacks_script():
+            say(f"the job runs `{shlex.join(self.command).removeprefix('-- ')}`; deploy.command changes that")
+
+    def _obstacle(self, let_in: set[Path]) -> str | None:
+        """What would make the build or the job fail."""
+        if self.base.outdated:
+            return f"an older tflaunch made this project's image; delete {VENDORED}/ and {self.dockerfile}"
+        if self._lacks_script():
+            return f"found no training script; write {self.command[0]} or name yours under deploy.command"
+        found = self.dependencies
+        needed = [Path(DEFAULT_NAME), *found.files_read, *found.archives]
+        if hidden := [path for path in needed if path not in let_in]:
+            return f"the build needs {hidden[0]}; add the line `!{hidden[0]}` to {self.ignore_file}"
+        urls = [*found.links, *found.options, *(entry.requirement.url or "" for entry in found.requirements)]
+        if any("ssh://" in url or "${" in url for url in urls):
+            return (
+                "a dependency's address needs an SSH key or a variable, which the build doesn't have; "
+                "put that package's wheel in the project and list its path instead"
+            )
+        # The user's own base image may have any of the rest.
+        if self.base.is_theirs:
+            return None
+        if unlisted := self._unlisted(name for name in chain(*self.system_needs.values()) if name in OPENGL + COMPILER):
+            return f"add {', '.join(unlisted)} to deploy.system_packages"
+        if found.declares_nothing() and (modules := missing_imports(self.folder, self.command)):
+            return f"the script imports {', '.join(modules)}; list the packages that it needs in {MAIN_FILE}"
+        return None
+
+    def _unlisted(self, packages: Iterable[str]) -> list[str]:
+        # Debian has added t64 to the names of some libraries.
+        listed = {package.partition("=")[0].removesuffix("t64") for package in listed_in(self.folder / DEFAULT_NAME)}
+        return sorted(set(packages) - listed)
+
+    def _lacks_script(self) -> bool:
+        script = self.command[0].removeprefix(f"{APP}/")
+        return script.endswith(".py") and not script.startswith("/") and not (self.folder / script).exists()
 
     def _is_theirs(self, name: str, mark: str) -> bool:
         path = self.folder / name
@@ -78,17 +139,22 @@ class Project:
     def _spec(self) -> str:
         return Template((TEMPLATE / DEFAULT_NAME).read_text()).substitute(
             name=self.name,
-            script=json.dumps(self.script, ensure_ascii=False),
+            command=json.dumps(self.command, ensure_ascii=False),
+            system_packages=", ".join(dict.fromkeys(chain(*self.system_needs.values()))),
             user=self._owner(),
             dockerfile=self.dockerfile,
         )
 
     def _add_image(self) -> None:
-        self._add("requirements.txt", "# What the code needs besides TensorFlow, which the image already has.\n")
-        self._add(self.dockerfile, dockerfile([f"/app/{self.script}"]))
-        # BuildKit prefers an ignore file that is named after the Dockerfile, so theirs keeps serving their own builds.
-        own_file = self.dockerfile != "Dockerfile" or self._is_theirs(".dockerignore", VENDORED)
-        self._add(f"{self.dockerfile * own_file}.dockerignore", ignore_file(self.folder))
+        found = self.dependencies
+        if not found.files_read:
+            self._add(str(MAIN_FILE), "# What the code needs. The image has the newest TensorFlow that fits these.\n")
+        first, *rest = self.command
+        command = [os.path.join(APP, first) if first.endswith(".py") else first, *rest]
+        self._add(self.dockerfile, dockerfile(command, self.base.image, self.base.is_theirs))
+        self._add(
+            self.ignore_file, ignore_file(self.folder, [*found.files_read, *found.archives, *found.package_files])
+        )
         for name in ("cpu.lock", "cuda.lock", "install.py", "entrypoint.py"):
             self._add(f"{VENDORED}/{name}", (TEMPLATE / name).read_bytes())
         if not any((self.folder / VENDORED).glob("tflaunch-*.whl")):
@@ -96,9 +162,7 @@ class Project:
 
     def _add_manifests(self) -> None:
         spec = self.folder / DEFAULT_NAME
-        document = parse(spec.read_bytes(), str(spec)).value
-        profiles = document.get("profiles") if isinstance(document, dict) else None
-        known = profiles.value if profiles and isinstance(profiles.value, dict) else {}
+        known = profile_names(parse(spec.read_bytes(), str(spec)))
         given = load_spec(SpecOptions(str(spec)), {}).places
 
         def options(profile: str | None, **defaults: str) -> SpecOptions:

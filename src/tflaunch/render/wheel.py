@@ -12,6 +12,7 @@ from pathlib import Path
 from tflaunch.protocol.version import __version__
 
 PACKAGE = Path(__file__).parent.parent
+TEMPLATE = PACKAGE / "template"
 WHEEL_NAME = f"tflaunch-{__version__}-py3-none-any.whl"
 WHEEL_INFO = "Wheel-Version: 1.0\nGenerator: tflaunch\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 

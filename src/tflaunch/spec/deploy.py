@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import field
 
 from tflaunch.spec.deploy_kinds import (
+    APT_PACKAGE,
     COMMAND,
     CPUS,
     DNS_LABEL,
@@ -65,6 +66,7 @@ class Deploy(Section, frozen=True):
     name: Annotated[str, NAME, "The name of the service or job."] = "train"
     image: Annotated[str, IMAGE, "The image to run."] = "tflaunch:latest"
     command: Annotated[tuple[str, ...], COMMAND, "What follows `tflaunch run`; by default, the image's own."] = ()
+    system_packages: Annotated[tuple[str, ...], words(APT_PACKAGE), "What the image's build installs with apt."] = ()
     kind: Annotated[str, choice("job", "service"), "A job ends; a service is kept running."] = "job"
     volumes: Annotated[tuple[Volume, ...], VOLUMES, "Folders of the host, or volume claims."] = ()
     secrets: Annotated[tuple[Secret, ...], SECRETS, "Variables whose values stay out of every file."] = ()

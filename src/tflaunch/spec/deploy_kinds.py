@@ -44,6 +44,8 @@ RESOURCE = pattern("a resource such as nvidia.com/gpu.shared", r"(?a)[a-z0-9.-]{
 USER = pattern("a numeric UID or UID:GID, such as 1000:1000", r"(0|[1-9][0-9]{0,8})(:(0|[1-9][0-9]{0,8}))?")
 VARIABLE = pattern("a variable's name", r"[A-Za-z_][A-Za-z0-9_]*")
 SECRET_KEY = pattern("letters, digits, hyphens, dots and underscores", r"(?a)[\w.-]{1,253}")
+# apt takes a hyphen at the end to mean "remove".
+APT_PACKAGE = pattern("a Debian package such as libgl1", r"(?a)[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[\w.+:~-]*\w)?")
 RAM = size(smallest_bare=256)
 
 

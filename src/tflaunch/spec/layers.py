@@ -51,6 +51,11 @@ class Layers:
         self.add(profiles[profile])
 
 
+def profile_names(document: Node) -> list[str]:
+    profiles = document.value.get("profiles") if isinstance(document.value, dict) else None
+    return list(profiles.value) if profiles and isinstance(profiles.value, dict) else []
+
+
 def merge(under: Layer, over: Layer, *, keep_nulls: bool) -> Layer:
     """Mappings merge, anything else replaces, and null unsets."""
     merged = dict(under)

@@ -12,7 +12,7 @@ from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.messages import debug
 from tflaunch.spec.document import MAX_BYTES, Node, parse
 from tflaunch.spec.kinds import Percent
-from tflaunch.spec.layers import Layers, gpus_override, set_override
+from tflaunch.spec.layers import Layers, gpus_override, profile_names, set_override
 from tflaunch.spec.model import Spec
 from tflaunch.spec.section import build
 
@@ -94,9 +94,7 @@ def _says_the_same(path: Path, document: Node) -> bool:
 
     try:
         file = _read(path)
-        profiles = file.value.get("profiles") if isinstance(file.value, dict) else None
-        names = list(profiles.value) if profiles and isinstance(profiles.value, dict) else []
-        return any(job_of(file, name) == job_of(document, None) for name in [None, *names])
+        return any(job_of(file, name) == job_of(document, None) for name in [None, *profile_names(file)])
     except SpecError:
         return False
 

@@ -4,7 +4,8 @@ gpus:
 deploy:
   name: "$name"
   image: $name:latest
-  command: [$script]
+  command: $command
+  system_packages: [$system_packages]   # installed with apt at each build
   user: "$user"   # owns this folder, so what the job writes here is yours
   compose:
     build: $dockerfile
