@@ -7,9 +7,8 @@ from keras import layers
 
 numbers, words = keras.Input((6,), name="numbers"), keras.Input((5,), dtype="int32", name="words")
 joined = layers.Concatenate()([numbers, layers.Flatten()(layers.Embedding(12, 2)(words))])
-model = keras.Model(
-    {"numbers": numbers, "words": words}, {"value": layers.Dense(1)(joined), "kind": layers.Dense(3, "softmax")(joined)}
-)
+outputs = {"value": layers.Dense(1, name="value")(joined), "kind": layers.Dense(3, "softmax", name="kind")(joined)}
+model = keras.Model({"numbers": numbers, "words": words}, outputs)
 results = fit(
     model,
     {"numbers": x, "words": tokens},

@@ -67,7 +67,6 @@ class Optimizer(HasVariables, Protocol):
 
 class Layer(HasVariables, Protocol):
     trainable: bool
-    compute_dtype: str
     activity_regularizer: object
     weights: list[Variable]
     trainable_weights: list[Variable]

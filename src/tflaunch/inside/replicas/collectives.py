@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import tensorflow as tf
 
 from tflaunch.inside.compat.model import ModelAdapter
@@ -17,6 +19,25 @@ def total(values: list[Nest]) -> list[Nest]:
     present = [value for value in values if value is not None]
     sums = iter(tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, present) if present else [])
     return [None if value is None else next(sums) for value in values]
+
+
+def total_gradients(gradients: list[Nest]) -> list[Nest]:
+    """As `total`. A float16 gradient that would overflow for the whole batch is infinite, so that its step is skipped."""
+    return [
+        tf.where(tf.abs(summed) > tf.float16.max, tf.constant(math.inf, summed.dtype), summed)
+        if _is_cast_from_float16(own)
+        else summed
+        for own, summed in zip(gradients, total(gradients))
+    ]
+
+
+def _is_cast_from_float16(gradient: Nest) -> bool:
+    if not isinstance(gradient, tf.Tensor):
+        return False
+    kind, inputs = gradient.op.type, gradient.op.inputs
+    if kind in ("AddN", "AddV2", "Identity"):  # A regularizer's gradient has been added.
+        return any(map(_is_cast_from_float16, inputs))
+    return bool(kind == "Cast" and inputs[0].dtype == tf.float16)
 
 
 def scaled(gradient: Nest, factor: Tensor | float) -> Nest:

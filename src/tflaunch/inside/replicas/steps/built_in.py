@@ -48,7 +48,7 @@ class BuiltInStep(ReplicatedStep):
             if self.training and model.optimizer is not None:
                 objective = model.optimizer.scale_loss(objective)
         if self.training and (weights := model.trainable_weights):
-            gradients = collectives.total(tape.gradient(objective, weights))
+            gradients = collectives.total_gradients(tape.gradient(objective, weights))
             with self._on_own_copies():
                 model.optimizer.apply_gradients(zip(gradients, weights))
         model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
