@@ -42,6 +42,7 @@ bench: $(VENV)/.dev $(VENV)/.tflaunch
 
 lock: $(VENV)/.dev
 	requirements/renew
+	$(BIN)/python -m tests.versions.environments --lock
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

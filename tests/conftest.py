@@ -4,9 +4,21 @@ import pytest
 
 from tests import simulator
 from tests.support import Machine
+from tests.versions import matrix
 
 # A shell starts a background job with Ctrl-C ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("versions"):
+        metafunc.parametrize("release", matrix.parameters(**mark.kwargs), scope="module")
+
+
+@pytest.fixture(scope="module")
+def release():
+    """The TensorFlow and Keras that jobs run on."""
+    return matrix.NEWEST
 
 
 @pytest.fixture(scope="session")
@@ -16,14 +28,14 @@ def driver(tmp_path_factory):
 
 
 @pytest.fixture
-def machine(request, tmp_path_factory):
+def machine(request, tmp_path_factory, release):
     """Makes machines: `machine("mixed4")`, `machine([card(0), card(1)])`, or `machine(None)` for no driver."""
 
     def make(host):
         driver = None if host is None else request.getfixturevalue("driver")
         made = Machine(tmp_path_factory.mktemp("machine"), driver, host)
         request.addfinalizer(made.close)
-        return made
+        return release.use_on(made)
 
     return make
 

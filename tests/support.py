@@ -59,6 +59,9 @@ class Machine:
         self.ledger = root / "ledger.txt"
         self.dir.mkdir()
         self.libraries.mkdir()
+        self.has_driver = host is not None
+        # The job's interpreter, where it is not the tests' own.
+        self.python = None
         self._started = []
         self._uuids = {}
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)} | {
@@ -91,7 +94,7 @@ class Machine:
     def run(self, *argv, env=None, input=None, timeout=TIMEOUT, **options):
         """Run a command to its end. `env` is laid over the machine's; None there unsets."""
         options |= {"stdin": subprocess.DEVNULL} if input is None else {"input": input}
-        return subprocess.run(list(map(str, argv)), timeout=timeout, **self._options(env) | options)
+        return subprocess.run(self._command(argv), timeout=timeout, **self._options(env) | options)
 
     def tflaunch(self, *args, **options):
         return self.run("tflaunch", *args, **options)
@@ -99,11 +102,18 @@ class Machine:
     def spawn(self, *argv, env=None, **options):
         """Start a command with pipes on its three streams. It is killed when the test ends."""
         defaults = self._options(env) | {"stdin": subprocess.PIPE}
-        self._started.append(subprocess.Popen(list(map(str, argv)), **defaults | options))
+        self._started.append(subprocess.Popen(self._command(argv), **defaults | options))
         return self._started[-1]
 
     def start(self, *args, **options):
         return self.spawn("tflaunch", *args, **options)
+
+    def _command(self, argv):
+        if self.python and argv[0] == "python":
+            argv = (self.python, *argv[1:])
+        elif self.python and argv[:2] in (("tflaunch", "run"), ("tflaunch", "doctor")):
+            argv = (*argv[:2], "--python", self.python, *argv[2:])
+        return list(map(str, argv))
 
     def _options(self, env):
         environment = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}

@@ -9,6 +9,6 @@ sentences = tf.constant([" ".join(f"w{token}" for token in row) for row in token
 vectorize = layers.TextVectorization(output_sequence_length=5)
 vectorize.adapt(sentences)
 model = keras.Sequential(
-    [keras.Input((), dtype="string"), vectorize, layers.Embedding(14, 3), layers.Flatten(), layers.Dense(1)]
+    [keras.Input((), dtype="string"), vectorize, layers.Embedding(14, 3), layers.Reshape((15,)), layers.Dense(1)]
 )
 results = fit(model, sentences, y, batch_size=25)

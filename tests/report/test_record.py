@@ -42,6 +42,7 @@ def finish(job):
     assert job.wait() == 0
 
 
+@pytest.mark.versions(gpus=True, sample=True)
 def test_the_record_has_what_is_needed_to_repeat_a_tensorflow_run(machine):
     m = machine("mixed4")
     m.write("devices.yaml", "{gpus: [2], report: {dir: out}, profiles: {ci: {runtime: {seed: 7}}}}")
@@ -52,7 +53,8 @@ def test_the_record_has_what_is_needed_to_repeat_a_tensorflow_run(machine):
         os.chdir("/")
         kept = tf.identity(tf.constant([0.0] * 2**20))
         time.sleep(1)
-        print(tf.__version__, tf.keras.__version__)
+        import keras
+        print(tf.__version__, keras.__version__)
         """,
     )
     result = m.tflaunch("run", "--profile", "ci", "--set", "memory.limit=1GiB", "train.py", "--epochs", "5")

@@ -42,26 +42,46 @@ ENVIRONMENTS = {
     "2.19": Environment("3.11", "2.19.1", "3.10.0"),
     "2.19-conda": Environment("3.12", "2.19.1", "3.13.2", ("tensorflow-base=*=cpu*",), from_conda=True),
 }
+# The other releases of Keras 3. Each is put in front of that environment's own.
+OTHER_KERAS = ("3.6.0", "3.7.0", "3.8.0", "3.9.2", "3.11.3", "3.12.4", "3.14.1", "3.15.1")
+UNDER_OTHER_KERAS = "2.19"
+OVERLAYS = {f"keras-{each}": [f"keras=={each}"] for each in OTHER_KERAS} | {"jax": ["jax", "jaxlib"]}
 
 
 def python_of(name):
     """The interpreter of that environment. Its prefix is two folders up, and holds all that it needs."""
-    environment, prefix = ENVIRONMENTS[name], HOME / name
+    environment = ENVIRONMENTS[name]
     pins = "" if environment.from_conda else (LOCKS / f"{name}.lock").read_text()
-    made = prefix / f".made-{hashlib.sha256(f'{environment}{pins}'.encode()).hexdigest()[:12]}"
+    return _made_once(name, f"{environment}{pins}", _make) / "bin/python"
+
+
+def overlay_for(python, name):
+    """A folder for that interpreter's PYTHONPATH, with the packages of one of OVERLAYS."""
+    lock = LOCKS / f"{name}.lock"
+
+    def install(_, folder):
+        options = ("--python", python, "--require-hashes", "--no-deps", "--compile-bytecode")
+        _uv("install", *options, "--target", folder, "-r", lock)
+
+    return _made_once(name, f"{Path(python).resolve()}{lock.read_text()}", install)
+
+
+def _made_once(name, description, make):
+    folder = HOME / name
+    made = folder / f".made-{hashlib.sha256(description.encode()).hexdigest()[:12]}"
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / f"{name}.making").open("w") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)
         if not made.exists():
-            _make(name, prefix)
+            shutil.rmtree(folder, ignore_errors=True)
+            make(name, folder)
             made.touch()
-    return prefix / "bin/python"
+    return folder
 
 
 def _make(name, prefix):
     require(shutil.which("micromamba"), "micromamba")
     environment = ENVIRONMENTS[name]
-    shutil.rmtree(prefix, ignore_errors=True)
     create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge"]
     subprocess.run(
         [*create, f"python={environment.python}", *environment.packages * environment.from_conda], check=True
@@ -70,11 +90,10 @@ def _make(name, prefix):
         _uv("install", "--python", prefix / "bin/python", "--require-hashes", "--no-deps", "-r", LOCKS / f"{name}.lock")
 
 
-def _lock(name):
-    environment = ENVIRONMENTS[name]
-    options = ("--generate-hashes", "--no-header", "--no-annotate", "--upgrade", "--python-platform", "linux")
-    output = ("--python-version", environment.python, "--output-file", LOCKS / f"{name}.lock")
-    _uv("compile", "-", *options, *output, input="\n".join(environment.packages))
+def _lock(name, python, packages, *more):
+    options = ("--generate-hashes", "--no-header", "--no-annotate", "--upgrade", "--python-platform", "linux", *more)
+    output = ("--python-version", python, "--output-file", LOCKS / f"{name}.lock")
+    _uv("compile", "-", *options, *output, input="\n".join(packages))
 
 
 def _uv(*arguments, **options):
@@ -88,4 +107,6 @@ if __name__ == "__main__":
         if "--lock" not in sys.argv:
             python_of(each)
         elif not described.from_conda:
-            _lock(each)
+            _lock(each, described.python, described.packages)
+    for each, packages in OVERLAYS.items() if "--lock" in sys.argv else ():
+        _lock(each, ENVIRONMENTS[UNDER_OTHER_KERAS].python, packages, "--no-deps")

@@ -12,6 +12,7 @@ SOURCES = [path for path in (ROOT / "src/tflaunch/inside").rglob("*.py") if "com
 OF_THE_STANDARD_LIBRARY = {"_replace", "_asdict", "_fields", "_field_defaults", "_exit", "_getframe"}
 
 
+@pytest.mark.versions(sample=True, every_keras=True)
 def test_every_declared_name_is_there(cpu):
     finished = cpu.tflaunch("run", Path(__file__).with_name("targets.py"))
     assert finished.returncode == 0, finished.stderr

@@ -5,6 +5,8 @@ import textwrap
 
 import pytest
 
+from tests.versions.matrix import NEWEST
+
 PRELUDE = """
 import json, os
 import numpy as np
@@ -20,6 +22,8 @@ def show_limits():
 """
 FIXED_LIMIT = "gpus: [2]\nmemory: {limit: 3072, growth: false}"
 
+pytestmark = pytest.mark.versions(gpus=True)
+
 
 def run(machine, spec, body, before="", **environ):
     machine.write("devices.yaml", spec)
@@ -33,12 +37,15 @@ def notices(finished):
     return [line for line in finished.stderr.splitlines() if line.startswith("tflaunch") and "job.py:" in line]
 
 
-def test_index_0_is_nvidia_smis_and_growth_is_the_default(machine):
+@pytest.mark.versions(gpus=True, sample=True)
+def test_index_0_is_nvidia_smis_and_growth_is_the_default(machine, release):
     mixed = machine("mixed4")
     finished = run(mixed, "gpus: [0]", "use()")
     assert mixed.contexts() == {0}
     assert 4 <= mixed.taken_mib(0) <= 16
-    assert [line for line in finished.stderr.splitlines() if not line.startswith("tflaunch: ")] == []
+    assert "warning" not in "".join(line for line in finished.stderr.splitlines() if line.startswith("tflaunch: "))
+    if release is NEWEST:  # Older ones complain of TensorRT and of their own plug-ins.
+        assert [line for line in finished.stderr.splitlines() if not line.startswith("tflaunch: ")] == []
 
 
 def test_cards_keep_the_order_given(machine):
@@ -64,6 +71,7 @@ def test_the_usual_growth_loop_works_under_a_limit(machine):
     assert notices(finished) == []
 
 
+@pytest.mark.versions(gpus=True, sample=True)
 def test_split_makes_logical_devices_with_a_reducer_that_can_join_them(machine):
     mixed = machine("mixed4")
     body = """
@@ -145,15 +153,16 @@ def test_the_scripts_variables_may_turn_growth_on_but_not_escape_the_limit(machi
     mixed = machine("mixed4")
     before = "import os; os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH='true', TF_GPU_ALLOCATOR='cuda_malloc')"
     body = """
-        import pytest
+        import unittest
         use()
-        with pytest.raises(tf.errors.OpError):
+        with unittest.TestCase().assertRaises(tf.errors.OpError):
             use(mib=300)
     """
     assert len(notices(run(mixed, "gpus: [2]\nmemory: {limit: 256, growth: false}", body, before))) == 2
     assert mixed.taken_mib(2) <= 16
 
 
+@pytest.mark.versions(gpus=True, sample=True)
 def test_the_scripts_own_visibility_counts_within_the_grant(machine):
     dgx = machine("dgx8")
     before = """
@@ -195,6 +204,7 @@ def test_a_child_uses_the_gpu_under_the_limit(machine, method):
     assert (mixed.contexts(), mixed.taken_mib(2)) == ({2}, 3072)
 
 
+@pytest.mark.versions(older=False)
 def test_a_nested_run_cannot_widen_the_limit_or_the_cards(machine):
     mixed = machine("mixed4")
     mixed.write("devices.yaml", FIXED_LIMIT)
@@ -205,6 +215,7 @@ def test_a_nested_run_cannot_widen_the_limit_or_the_cards(machine):
     assert (mixed.contexts(), mixed.taken_mib(2)) == ({2}, 3072)
 
 
+@pytest.mark.versions(older=False)
 def test_no_except_swallows_a_gpu_that_cuda_cannot_start(machine):
     mixed = machine("mixed4")
     mixed.fail("cuInit", 999)
@@ -216,6 +227,7 @@ def test_no_except_swallows_a_gpu_that_cuda_cannot_start(machine):
     assert "nvidia_uvm" in finished.stderr
 
 
+@pytest.mark.versions(gpus=True, sample=True)
 def test_a_pool_does_not_hang_when_its_workers_have_no_gpu(machine):
     mixed = machine("mixed4")
     mixed.fail("cuInit", 999)
@@ -231,6 +243,7 @@ def test_fallback_also_covers_a_failure_found_inside(machine):
     assert "going on without the GPUs" in finished.stderr
 
 
+@pytest.mark.versions(older=False)
 def test_configure_applies_a_spec_and_raises_instead_of_exiting(machine):
     mixed = machine("mixed4")
     body = """

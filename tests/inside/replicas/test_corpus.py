@@ -1,7 +1,6 @@
 """Unedited scripts give plain Python's numbers on two logical CPUs and on two workers."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -27,16 +26,23 @@ TRIED_AND_UNDONE = ["fixed_batch_size_at_run_time", "noisy_optimizer"]
 ONE_MACHINE_ONLY = ["own_strategy", "two_threads_at_once"]
 EVERY_SCRIPT = sorted(path.stem for path in (ROOT / "tests/corpus").glob("*.py") if path.stem != "common")
 DISTRIBUTED = [name for name in EVERY_SCRIPT if name not in [*ON_ONE_DEVICE, *ONE_MACHINE_ONLY]]
+# Until these releases of Keras, the script would get other numbers on replicas.
+DISTRIBUTED_SINCE = {"activity_regularizer": (3, 14), "steps_per_execution": (3, 7)}
+# What differs most between releases of Keras.
+SAMPLE = ["functional_inputs_and_outputs", "masked_sequences", "mixed_float16", "counting_layer", *DISTRIBUTED_SINCE]
 # Half precision has three digits, and sums in another order on two replicas.
 TOLERANCE = {"mixed_float16": 5e-3}
+TWO_DEVICES = ["tflaunch", "run", "--set", "runtime.cpu_devices=2"]
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("corpus")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("corpus"), pytest.mark.versions(keras3=True)]
 
 
-def run_corpus(folder, names, *launcher):
-    machine = Machine(folder, None, None)
+def run_corpus(folders, release, names, *launcher):
+    machine = release.use_on(Machine(folders.mktemp("corpus"), None, None))
     command = [*launcher, ROOT / "tests/corpus_runner.py", machine.dir, *names]
-    finished = machine.run(*command, timeout=1500)
+    # One script calls tflaunch.strategy(), also under a plain Python that has no tflaunch installed.
+    path = ":".join(filter(None, [machine.env.get("PYTHONPATH"), str(ROOT / "src")]))
+    finished = machine.run(*command, timeout=1500, env={"PYTHONPATH": path} if launcher == ("python",) else None)
     assert finished.returncode == 0, finished.stderr[-4000:]
     records = {path.stem: json.loads(path.read_text()) for path in machine.dir.glob("*.json")}
     chiefs_lines = "\n".join(line for line in finished.stderr.splitlines() if not line.startswith("[worker 1]"))
@@ -46,26 +52,30 @@ def run_corpus(folder, names, *launcher):
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    return run_corpus(tmp_path_factory.mktemp("alone"), EVERY_SCRIPT, sys.executable)
+def alone(tmp_path_factory, release):
+    return run_corpus(tmp_path_factory, release, EVERY_SCRIPT, "python")
 
 
 @pytest.fixture(scope="module")
-def two_devices(tmp_path_factory):
-    launcher = ["tflaunch", "run", "--set", "runtime.cpu_devices=2"]
-    return run_corpus(tmp_path_factory.mktemp("devices"), EVERY_SCRIPT, *launcher)
+def two_devices(tmp_path_factory, release):
+    return run_corpus(tmp_path_factory, release, EVERY_SCRIPT, *TWO_DEVICES)
 
 
 @pytest.fixture(scope="module")
-def three_devices_named(tmp_path_factory):
+def three_devices_named(tmp_path_factory, release):
     launcher = ["tflaunch", "run", "--set", "runtime.cpu_devices=3", "--set", "strategy=mirrored"]
-    return run_corpus(tmp_path_factory.mktemp("named"), WHEN_NAMED, *launcher)
+    return run_corpus(tmp_path_factory, release, WHEN_NAMED, *launcher)
 
 
 @pytest.fixture(scope="module")
-def two_workers(tmp_path_factory):
+def two_workers(tmp_path_factory, release):
     launcher = ["tflaunch", "run", "--set", "workers=2", "--set", "strategy=multi_worker"]
-    return run_corpus(tmp_path_factory.mktemp("workers"), DISTRIBUTED + WHEN_NAMED, *launcher)
+    names = [name for name in DISTRIBUTED + WHEN_NAMED if not is_too_old(release, name)]
+    return run_corpus(tmp_path_factory, release, names, *launcher)
+
+
+def is_too_old(release, name):
+    return release.keras_release < DISTRIBUTED_SINCE.get(name, ())
 
 
 def assert_same_numbers(name, record, reference):
@@ -84,31 +94,43 @@ def assert_all_ran(calls, count):
     assert len(set(calls.values())) == 1
 
 
-@pytest.mark.parametrize("name", DISTRIBUTED)
-def test_on_two_devices(name, alone, two_devices):
-    record = two_devices[f"{name}.0"]
-    assert_same_numbers(name, record, alone[f"{name}.0"])
-    assert "one device and" not in record["said"]
-    assert_all_ran(record["replicas"], 2)
+def assert_right_on_two_devices(release, name, record, reference):
+    assert_same_numbers(name, record, reference)
+    if is_too_old(release, name):
+        assert ("upgrade Keras" in record["said"], record["replicas"]) == (True, {})
+    elif name in ON_ONE_DEVICE:
+        (notice,) = [line for line in record["said"].splitlines() if "sit idle" in line]
+        assert ON_ONE_DEVICE[name] in notice
+        assert "to use them" in notice
+        # The step that is tried and undone is the only one that the replicas may have begun.
+        assert max(record["replicas"].values(), default=0) <= (2 if name in TRIED_AND_UNDONE else 0)
+    else:
+        assert "one device and" not in record["said"]
+        assert_all_ran(record["replicas"], 2)
+
+
+@pytest.mark.parametrize("name", [*DISTRIBUTED, *ON_ONE_DEVICE])
+def test_on_two_devices_or_on_one_with_the_reason(name, alone, two_devices, release):
+    assert_right_on_two_devices(release, name, two_devices[f"{name}.0"], alone[f"{name}.0"])
+
+
+@pytest.mark.versions(keras3=True, sample=True, every_keras=True, newest=False)
+def test_a_sample_on_an_older_keras(tmp_path_factory, release):
+    plain, replicas = (run_corpus(tmp_path_factory, release, SAMPLE, *start) for start in (["python"], TWO_DEVICES))
+    for name in SAMPLE:
+        assert_right_on_two_devices(release, name, replicas[f"{name}.0"], plain[f"{name}.0"])
 
 
 @pytest.mark.parametrize("name", DISTRIBUTED + WHEN_NAMED)
-def test_on_two_workers(name, alone, two_workers):
+def test_on_two_workers(name, alone, two_workers, release, cpu):
+    if is_too_old(release, name):
+        refused = cpu.tflaunch("run", "--set", "workers=2", ROOT / f"tests/corpus/{name}.py")
+        assert (refused.returncode, "upgrade Keras" in refused.stderr) == (78, True)
+        return
     chief, other = two_workers[f"{name}.0"], two_workers[f"{name}.1"]
     assert_same_numbers(name, chief, alone[f"{name}.0"])
     assert other["results"] == chief["results"]
     assert_all_ran(chief["replicas"] | other["replicas"], 2)
-
-
-@pytest.mark.parametrize("name", ON_ONE_DEVICE)
-def test_what_is_not_safe_runs_on_one_device_and_says_why(name, alone, two_devices):
-    record = two_devices[f"{name}.0"]
-    assert_same_numbers(name, record, alone[f"{name}.0"])
-    (notice,) = [line for line in record["said"].splitlines() if "sit idle" in line]
-    assert ON_ONE_DEVICE[name] in notice
-    assert "to use them" in notice
-    # The step that is tried and undone is the only one that the replicas may have begun.
-    assert max(record["replicas"].values(), default=0) <= (2 if name in TRIED_AND_UNDONE else 0)
 
 
 @pytest.mark.parametrize("name", WHEN_NAMED)

@@ -33,8 +33,15 @@ def stop_at(machine, step, *options, number=signal.SIGTERM):
 
 
 @pytest.fixture(scope="module")
-def uninterrupted(tmp_path_factory):
-    return learnt(Machine(tmp_path_factory.mktemp("plain"), None, None).run("python", JOB))
+def uninterrupted(tmp_path_factory, release):
+    return learnt(release.use_on(Machine(tmp_path_factory.mktemp("plain"), None, None)).run("python", JOB))
+
+
+@pytest.mark.versions(keras3=True, sample=True, every_keras=True, newest=False)
+def test_an_older_keras_resumes_exactly(cpu, uninterrupted):
+    assert stop_at(cpu, "second 1 2") == 143
+    finished = cpu.tflaunch(*SAVING, JOB)
+    assert (steps(finished)[0], learnt(finished)) == ("second 1 0", uninterrupted)
 
 
 def test_sigterm_and_then_sigkill_during_a_save(cpu, uninterrupted):
@@ -112,6 +119,7 @@ def test_a_folder_that_cannot_be_made_is_refused_at_the_start(cpu):
 
 
 @pytest.mark.slow
+@pytest.mark.versions(keras3=True)
 def test_a_fit_that_stopped_early_or_gains_epochs(cpu):
     script = """
         import sys, keras, numpy as np
@@ -136,6 +144,7 @@ def test_a_fit_that_stopped_early_or_gains_epochs(cpu):
 
 
 @pytest.mark.slow
+@pytest.mark.versions(keras3=True)
 def test_each_kind_of_input_resumes_at_its_place(cpu):
     script = """
         import contextlib, os, keras, numpy as np
@@ -228,6 +237,7 @@ def test_a_script_that_ends_its_fit_on_sigterm_has_not_finished(cpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["workers=2", "runtime.cpu_devices=2"])
+@pytest.mark.versions(keras3=True)
 def test_several_replicas_resume(machine, setting):
     expected = learnt(machine(None).tflaunch("run", "--set", setting, JOB))
     cpu = machine(None)

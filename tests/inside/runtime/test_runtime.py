@@ -23,6 +23,7 @@ print(sorted(seen)[0], model.get_weights()[0].item())
 """
 
 
+@pytest.mark.versions(sample=True)
 def test_settings_reach_tensorflow_and_keras(cpu):
     spec = """
         runtime: {seed: 7, precision: mixed_bfloat16, threads: 3, cpu_devices: 2, deterministic: true,
@@ -32,7 +33,8 @@ def test_settings_reach_tensorflow_and_keras(cpu):
         import json, os, random, threading
         import numpy as np
         early = [random.random(), np.random.rand()]
-        import keras, tensorflow as tf
+        import tensorflow as tf
+        from tensorflow import keras
         from tensorflow.python.framework.config import is_op_determinism_enabled
 
         keras.backend.clear_session()
@@ -67,6 +69,7 @@ def test_settings_reach_tensorflow_and_keras(cpu):
     assert "Executing op RandomUniform in device" in finished.stdout + finished.stderr
 
 
+@pytest.mark.versions(keras3=True)
 @pytest.mark.parametrize(
     ("strategy", "from_the_start", "in_fit"),
     [
@@ -84,6 +87,7 @@ def test_a_plain_fit_runs_under_the_strategy(cpu, strategy, from_the_start, in_f
     assert "Exception ignored" not in finished.stderr
 
 
+@pytest.mark.versions(gpus=True)
 def test_under_a_script_scope_late_device_set_up_is_ignored_with_a_notice(machine):
     mixed = machine("mixed4")
     mixed.write("devices.yaml", "gpus: [2, 3]\nstrategy: {scope: script}")
@@ -114,6 +118,7 @@ def test_tf_keras_trains_under_the_jobs_strategy(cpu):
     assert "idle" not in finished.stderr
 
 
+@pytest.mark.versions(keras3=True, gpus=True)
 @pytest.mark.parametrize("spec", ["gpus: [1, 2]\nstrategy: {all_reduce: copy}", "gpus: [1]\nmemory: {split: 2}"])
 def test_fit_puts_a_replica_on_each_simulated_gpu_though_keras_defaults_to_xla_there(machine, spec):
     script = """

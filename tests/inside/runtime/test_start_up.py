@@ -58,6 +58,7 @@ def test_a_log_level_that_the_user_sets_stands(cpu):
     assert "optimized to use available CPU instructions" in cpu.tflaunch("run", "job.py").stderr
 
 
+@pytest.mark.versions
 def test_jobs_share_a_cache_and_a_later_one_reads_it(cpu):
     arguments = ["run", "--set", 'runtime.cache=my "kernel" cache', cpu.write("job.py", COMPILE)]
     together = [cpu.start(*arguments) for _ in range(2)]

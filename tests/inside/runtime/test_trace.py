@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tflaunch.inside.compat.tensorflow import PROFILE_FORMAT
 from tflaunch.inside.runtime import trace
 
@@ -14,6 +16,7 @@ print("trained")
 """
 
 
+@pytest.mark.versions(keras3=True)
 def test_a_fit_is_traced_for_five_steps(cpu):
     finished = cpu.tflaunch("run", "--trace", "traced", cpu.write("job.py", FIT))
     (profile,) = cpu.dir.glob("traced/plugins/profile/*/*.xplane.pb")
@@ -23,6 +26,7 @@ def test_a_fit_is_traced_for_five_steps(cpu):
     assert re.search(r" 5 x  BiasAddGrad\n", (cpu.dir / "traced/cpu-operations.txt").read_text())
 
 
+@pytest.mark.versions(sample=True)
 def test_any_other_program_is_traced_from_its_first_operation(cpu):
     cpu.write("job.py", "import tensorflow as tf; tf.linalg.cholesky(tf.eye(3))")
     assert "1 x  Cholesky" in cpu.tflaunch("run", "--trace", "traced", "job.py").stderr

@@ -22,7 +22,7 @@ def total(values: list[Nest]) -> list[Nest]:
 
 
 def total_gradients(gradients: list[Nest]) -> list[Nest]:
-    """As `total`. A float16 gradient that would overflow for the whole batch is infinite, so that its step is skipped."""
+    """As `total`. A float16 gradient that overflows for the whole batch is infinite, so that its step is skipped."""
     return [
         tf.where(tf.abs(summed) > tf.float16.max, tf.constant(math.inf, summed.dtype), summed)
         if _is_cast_from_float16(own)

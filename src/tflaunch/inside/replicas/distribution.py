@@ -177,5 +177,6 @@ def summary_of(error: Exception) -> str:
     """The line of a Keras or TensorFlow error that says what happened."""
     lines = [line.strip() for line in str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()]
     frame = ("File ", "Exception encountered", "Graph execution", "Detected at", "[[", "(", "Arguments", "in user")
-    telling = [line for line in lines if line and not line.startswith(frame) and "root error" not in line]
+    counts = ("root error", "successful operations", "derived errors")
+    telling = [line for line in lines if line and not line.startswith(frame) and not any(map(line.count, counts))]
     return f"{type(error).__name__}: {telling[0][:200]}" if telling else type(error).__name__
