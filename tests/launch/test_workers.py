@@ -192,6 +192,7 @@ def test_a_missing_chief_is_named(cpu):
     assert (finished.returncode, f"worker 0 ({addresses[0]})" in finished.stderr) == (75, True)
 
 
+@pytest.mark.versions(keras3=True)
 def test_unseeded_workers_see_each_row_once_and_end_alike_behind_a_proxy(cpu):
     dead_proxy = f"http://{free_addresses(1)[0]}"
     proxies = {"http_proxy": dead_proxy, "https_proxy": dead_proxy, "no_proxy": None}
@@ -211,6 +212,7 @@ def test_unseeded_workers_see_each_row_once_and_end_alike_behind_a_proxy(cpu):
 
 
 @pytest.mark.slow
+@pytest.mark.versions(keras3=True)
 def test_a_scripts_own_multi_worker_strategy_gets_keras_mended(cpu):
     script = """
         import keras, numpy as np, tensorflow as tf
@@ -230,6 +232,7 @@ def test_a_scripts_own_multi_worker_strategy_gets_keras_mended(cpu):
 
 
 @pytest.mark.slow
+@pytest.mark.versions(keras3=True)
 def test_workers_with_two_devices_each_make_four_replicas(cpu):
     script = """
         import keras, numpy as np

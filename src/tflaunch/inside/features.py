@@ -34,13 +34,13 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     from tflaunch.inside.cluster import joining
     from tflaunch.inside.devices import context, presence
     from tflaunch.inside.replicas import idle, strategy
-    from tflaunch.inside.runtime import settings, trace
+    from tflaunch.inside.runtime import settings, shuffles, trace
 
     _mention_if_untested(job, "TensorFlow", tensorflow, releases.TENSORFLOW)
     joining.claim_membership(job)
     devices = (presence.GPU_CHECK, context.GROWTH, context.LIMITS, context.CPU_DEVICES)
     strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER)
-    patches.apply(job, *devices, *strategies, trace.PROFILE, settings.DATASET_SEEDS)
+    patches.apply(job, *devices, *strategies, trace.PROFILE, shuffles.DATASETS)
     settings.configure_tensorflow(job, tensorflow)
     strategy.enter_script_scope(job)
 
@@ -59,11 +59,12 @@ def _apply_to_keras(job: Job, keras: ModuleType, _: ModuleType | None = None) ->
         return
     from tflaunch.inside.cluster import saving
     from tflaunch.inside.loops import intercept
+    from tflaunch.inside.runtime import shuffles
 
     # Finding every name does not prove that an untested Keras gives the same numbers on replicas.
     distribution = intercept.DISTRIBUTED_FIT if releases.KERAS.covers(keras.__version__) else unsupported.UNTESTED_FIT
     loops = (intercept.CHECKPOINTS, intercept.TRACED_FIT, distribution)
-    patches.apply(job, *loops, intercept.FIT_UNDER_OWN_STRATEGY, saving.ATOMIC_SAVES)
+    patches.apply(job, *loops, intercept.FIT_UNDER_OWN_STRATEGY, saving.ATOMIC_SAVES, shuffles.ARRAYS)
 
 
 def _mention_if_untested(job: Job, name: str, library: ModuleType, tested: releases.Tested) -> None:

@@ -38,6 +38,9 @@ GLOBAL_SEEDS = Target("keras.src.random.seed_generator:global_seed_generator", p
 VARIABLE = Target("keras.src.backend:Variable")
 FLATTEN_LAYERS = Target("keras:Model._flatten_layers", parameters="self")
 SET_MONITOR_OP = Target("keras:callbacks.EarlyStopping._set_monitor_op", parameters="self")
+_ARRAYS = "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter"
+DATASET_OF_ARRAYS = Target(f"{_ARRAYS}.get_tf_dataset", parameters="self")
+SHUFFLE_SETTING = Target(f"{_ARRAYS}._shuffle", on_instances=True)
 
 FOR_LOOPS = (VARIABLE, FLATTEN_LAYERS)
 FOR_CHECKPOINTS = (GET_GLOBAL, GLOBAL_SEEDS, SET_MONITOR_OP)
@@ -64,6 +67,15 @@ FOR_REPLICAS = (
 def is_validation(evaluate: Callable[..., object]) -> bool:
     """Whether this call of `evaluate`, with its arguments bound, is the one that `fit` makes after an epoch."""
     return bool(getattr(evaluate, "keywords", {}).get("_use_cached_eval_dataset"))
+
+
+def shuffles_arrays_at_random() -> bool:
+    """From 3.16 on, the order of the rows is the same in every process."""
+    return release_of(sys.modules["keras"].__version__) < (3, 16)
+
+
+def shuffles_within_batches(arrays: Any) -> bool:
+    return bool(arrays._shuffle == "batch")
 
 
 def has_dtype_policy() -> bool:

@@ -36,6 +36,7 @@ NEW_SERVER = Target("tensorflow:distribute.Server.__init__", parameters="self")
 TAPE_GRADIENT = Target("tensorflow:GradientTape.gradient", parameters="self target sources")
 V1_APPLY_GRADIENTS = Target("tensorflow:compat.v1.train.Optimizer.apply_gradients", parameters="self")
 DATASET_SEED = Target("tensorflow.python.data.util.random_seed:get_seed", parameters="seed")
+SHUFFLE = Target("tensorflow:random.shuffle", parameters="value")
 PROFILE_FORMAT = Target(
     *(f"tensorflow.{part}.profiler.protobuf.xplane_pb2:XSpace" for part in ("tsl", "core")),
 )

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 
 from tflaunch.inside.compat import keras2, keras3
-from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
-from tflaunch.inside.runtime.seeds import SharedSeed, fixed_seed
+from tflaunch.inside.runtime.seeds import fixed_seed
 
 
 def configure_tensorflow(job: Job, tf: ModuleType) -> None:
@@ -23,19 +22,6 @@ def configure_tensorflow(job: Job, tf: ModuleType) -> None:
         tf.config.set_soft_device_placement(job.plan.soft_placement)
     if job.plan.log_placement:
         tf.debugging.set_log_device_placement(True)
-
-
-def _dataset_seed(job: Job, get_seed: Callable[[object], object], seed: object) -> object:
-    # TensorFlow's global seed would also make the random operations in a dataset's map repeat in every epoch.
-    shared = job.state(SharedSeed)
-    if (
-        shared.in_use
-        and seed is None
-        and sys.modules["tensorflow"].executing_eagerly()
-        and not compat.has_global_seed()
-    ):
-        seed = (job.plan.shared_seed or 0) + next(shared.datasets)
-    return get_seed(seed)
 
 
 def _keras3_policy(job: Job, current_policy: Callable[[], object]) -> object:
@@ -63,10 +49,4 @@ KERAS3_PRECISION = Feature(
     lambda plan: plan.precision,
     (Patch(keras3.DTYPE_POLICY, _keras3_policy),),
     (keras3.GET_GLOBAL,),
-)
-DATASET_SEEDS = Feature(
-    "shuffling tf.data alike in every worker and in a resumed run",
-    lambda plan: plan.shared_seed is not None,
-    (Patch(compat.DATASET_SEED, _dataset_seed),),
-    (compat.CURRENT_CONTEXT, compat.GLOBAL_SEED),
 )

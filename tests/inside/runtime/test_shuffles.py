@@ -1,0 +1,33 @@
+"""Workers with no seed shuffle their arrays alike, also where Keras does that at random."""
+
+import json
+
+import pytest
+
+SCRIPT = """
+import json, keras, numpy as np, tensorflow as tf
+seen = []
+
+class Witness(keras.layers.Layer):
+    def call(self, rows):
+        tf.numpy_function(lambda ids: seen[-1].extend(ids.tolist()), [rows[:, 0]], [])
+        return rows
+
+rows = np.arange(40, dtype="float32")[:, None]
+model = keras.Sequential([keras.Input((1,)), Witness(), keras.layers.Dense(1)])
+model.compile("adam", "mse")
+each_epoch = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: seen.append([]))
+for shuffle in (True, "batch"):
+    model.fit(rows, rows, batch_size=10, epochs=2, shuffle=shuffle, verbose=0, callbacks=[each_epoch])
+print(json.dumps(seen + [tf.random.shuffle(tf.range(40)).numpy().tolist()]))
+"""
+
+
+@pytest.mark.versions(keras3=True, sample=True, newest=False)
+def test_each_row_is_seen_once_in_an_order_that_changes_with_the_epoch(cpu):
+    finished = cpu.tflaunch("run", "--set", "workers=2", cpu.write("job.py", SCRIPT))
+    assert (finished.returncode, "batches differ" in finished.stderr) == (0, False), finished.stderr
+    (*ours, own), (*theirs, others_own) = (json.loads(line.partition("] ")[2]) for line in finished.stdout.splitlines())
+    assert [sorted(a + b) for a, b in zip(ours, theirs, strict=True)] == [list(range(40))] * 4
+    assert ours[0] != ours[1]
+    assert own != others_own
