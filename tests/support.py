@@ -111,7 +111,7 @@ class Machine:
     def _command(self, argv):
         if self.python and argv[0] == "python":
             argv = (self.python, *argv[1:])
-        elif self.python and argv[:2] in (("tflaunch", "run"), ("tflaunch", "doctor")):
+        elif self.python and argv[0] == "tflaunch" and argv[1] in ("run", "plan", "doctor"):
             argv = (*argv[:2], "--python", self.python, *argv[2:])
         return list(map(str, argv))
 

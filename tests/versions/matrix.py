@@ -34,7 +34,7 @@ class Release(NamedTuple):
         return release_of(self.keras)
 
     def use_on(self, machine):
-        """Have the machine's `python`, `tflaunch run` and `tflaunch doctor` use this release."""
+        """Have the machine's `python`, and its `run`, `plan` and `doctor`, use this release."""
         if self.environment:
             machine.python = python_of(self.environment)
             if machine.has_driver:
