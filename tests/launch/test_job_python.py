@@ -212,7 +212,7 @@ def test_a_python_older_than_the_hook_gets_cards_and_growth_and_no_false_banner(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["2.13", "2.19-conda"])
+@pytest.mark.parametrize("name", ["2.13", "2.18-conda"])
 def test_an_older_environment_is_recorded_and_passes_the_deep_checks(cpu, name):
     prefix, expected = python_of(name).parent.parent, ENVIRONMENTS[name]
     versions = record_of(cpu, "--python", prefix, cpu.write("job.py", ""))["versions"]

@@ -65,7 +65,7 @@ def test_each_release_needs_just_what_is_read_from_it(machine, name, version, cu
 
 @pytest.mark.slow
 def test_condas_cpu_build_is_named_with_condas_fix(machine):
-    result = run_beside(machine([card(0)]), site_of("2.19-conda"))
+    result = run_beside(machine([card(0)]), site_of("2.18-conda"))
     assert result.returncode == 69
     assert "conda's CPU build" in result.stderr
     assert "conda install -c conda-forge 'tensorflow=2.19.1=cuda*'" in result.stderr

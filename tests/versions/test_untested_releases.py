@@ -111,6 +111,12 @@ def test_a_later_keras_is_checkpointed_unless_a_name_that_this_needs_has_moved(m
     assert said(finished, "checkpoint.dir cannot work")
 
 
+def test_a_build_that_ignores_the_number_of_cpus_gets_a_warning(cpu):
+    install_edited(cpu, "tensorflow", ("python/eager/context.py", "= self.config.SerializeToString()", "= b''"))
+    finished = cpu.tflaunch("run", *TWO, cpu.write("job.py", TENSOR))
+    assert (finished.returncode, len(said(finished, "warning: runtime.cpu_devices is not applied"))) == (0, 1)
+
+
 KERAS_2 = [release for release in older_releases() if release.keras_release < (3,)]
 
 

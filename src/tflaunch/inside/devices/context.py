@@ -154,6 +154,13 @@ def _uuid_of(job: Job, context: Context, device: Device) -> str:
     return "".join((job.tensorflow_gpus or [])[position : position + 1])
 
 
+def _count_cpus(job: Job, start_runtime: Callable[[Context], None], context: Context) -> None:
+    was_running = compat.has_started(context)
+    start_runtime(context)
+    if not was_running and len(context.list_logical_devices("CPU")) == 1:
+        job.notice("warning: runtime.cpu_devices is not applied: this build of TensorFlow ignored it, and made one CPU")
+
+
 _CONFIGURATIONS = (
     COUNT_GPUS,
     Patch(compat.CONTEXT_CONFIG, _context_config),
@@ -184,4 +191,9 @@ LIMITS = Feature(
     (*_CONFIGURATIONS, *_SCRIPTS_SET_UP, Patch(compat.GET_LOGICAL, _get_logical)),
     _CONTEXT,
 )
-CPU_DEVICES = Feature("runtime.cpu_devices", lambda plan: plan.cpu_devices > 1, _CONFIGURATIONS, _CONTEXT)
+CPU_DEVICES = Feature(
+    "runtime.cpu_devices",
+    lambda plan: plan.cpu_devices > 1,
+    (*_CONFIGURATIONS, Patch(compat.START_RUNTIME, _count_cpus)),
+    (*_CONTEXT, compat.RUNTIME_HANDLE),
+)
