@@ -108,6 +108,17 @@ def test_two_signals_in_a_row_both_arrive(cpu, senders):
     job.finish()
 
 
+def test_a_signal_to_the_launcher_and_then_its_group_as_from_timeout_arrives_once(cpu):
+    job = Job(cpu, REPORT, 1, [signal.SIGTERM, signal.SIGRTMAX])
+    os.kill(job.pid, signal.SIGTERM)
+    # The kernel would merge the two while the first is pending.
+    while f"ShdPnd:\t{0:016}" not in Path(f"/proc/{job.pid}/status").read_text():
+        os.sched_yield()
+    os.killpg(job.pid, signal.SIGTERM)
+    job.expect(signal.SIGTERM)
+    job.finish()
+
+
 @pytest.mark.parametrize("pattern", [b"listener.py", b"tflaunch\0run"])
 def test_a_signal_to_the_processes_that_match_a_name_arrives_once(cpu, pattern):
     job = Job(cpu, REPORT, 1, [signal.SIGTERM, signal.SIGRTMAX])

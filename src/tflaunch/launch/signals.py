@@ -6,6 +6,7 @@ Only a signal to the launcher alone must be passed on: one that the witness, als
 
 import contextlib
 import ctypes
+import math
 import os
 import resource
 import select
@@ -25,6 +26,8 @@ END_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 PAUSE_SIGNALS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 # A sender that signals each process in turn has this long to get from the launcher to the witness, or back.
 SENDER_GAP_S = 0.25
+# `timeout` signals the launcher and then its group. A busy program would take the two for one, so the launcher does.
+REPEAT_S = 0.1
 WITNESS_PATIENCE_S = 5.0
 # struct signalfd_siginfo: the signal, its code and its sender.
 SIGNAL_INFO = struct.Struct("I4xiI112x")
@@ -105,6 +108,8 @@ class SignalRelay:
 
     def _hold(self, number: int, code: int, sender: int) -> None:
         if sender in (os.getpid(), self.witness.pid) or (number == signal.SIGCHLD and code > 0):
+            return
+        if number < signal.SIGRTMIN and time.monotonic() - dict(self._held).get(number, -math.inf) < REPEAT_S:
             return
         if number in END_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
             self.told_to_end = number
