@@ -135,6 +135,21 @@ def test_a_command_that_leaves_the_group_still_gets_its_signals(cpu):
     job.finish()
 
 
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_that_kills_a_workers_shell_reaches_its_trainer_once(cpu, send):
+    # Not SIGTERM, which the launcher sends anyway to whatever is left.
+    cpu.write("listener.py", LISTENER)
+    launcher = cpu.start("run", *WORKERS, "--", "sh", "-c", f"python listener.py {signal.SIGHUP:d}; :", process_group=0)
+    logs = [cpu.dir / f"{pid}.signals" for pid in listeners(cpu, 2)]
+    wait_until(lambda: any(b"witness.py" in command_line(pid) for pid in descendants(launcher.pid)))
+    send(launcher.pid, signal.SIGHUP)
+    wait_until(lambda: all(log.read_bytes() for log in logs), timeout=20)
+    time.sleep(2 * SENDER_GAP_S)
+    cpu.write("end", "")
+    assert launcher.wait(30) == -signal.SIGHUP
+    assert [list(log.read_bytes()) for log in logs] == [[signal.SIGHUP]] * 2
+
+
 @pytest.mark.slow
 @ONE_AND_SEVERAL
 def test_however_the_job_is_paused_all_of_it_stops_and_goes_on(cpu, options, count):

@@ -38,6 +38,8 @@ class SignalRelay:
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self.told_to_end: int | None = None
+        # The signals that, when they last came, did not reach the group.
+        self.passed_on: set[int] = set()
         self._on_end = on_end
         # The signals that the launcher and the witness got, each with the time at which it was read.
         self._held: list[tuple[int, float]] = []
@@ -80,6 +82,8 @@ class SignalRelay:
             reached_group = self._was_witnessed(number, when - SENDER_GAP_S)
             if number == signal.SIGCONT and self._owes_sigcont:
                 reached_group = self._owes_sigcont = False
+            if not reached_group:
+                self.passed_on.add(number)
             missed = [pid for pid in job if not reached_group or os.getpgid(pid) != os.getpgrp()]
             debug(f"signal {number}: " + (f"passing it on to {missed}" if missed else "the job got it directly"))
             for pid in missed:
@@ -111,6 +115,7 @@ class SignalRelay:
             return
         if number < signal.SIGRTMIN and time.monotonic() - dict(self._held).get(number, -math.inf) < REPEAT_S:
             return
+        self.passed_on.discard(number)
         if number in END_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
             self.told_to_end = number
             self._on_end()

@@ -37,6 +37,7 @@ class Supervisor:
         self.several = len(environments) > 1
         self._finished_peers: set[int] = set()
         self._stopped_by: dict[int, int] = {}
+        self._signalled_orphans: set[int] = set()
         # The launcher may have children already, such as the tee of `> >(tee log)`.
         self._strangers = descendants(os.getpid()) if self.several else set()
         libc.prctl(PR_SET_CHILD_SUBREAPER, self.several)  # So that a worker's orphans stay among the descendants.
@@ -171,5 +172,15 @@ class Supervisor:
                     self._stopped_by[pid] = os.WSTOPSIG(status)
                 elif pid in self._running() and not os.WIFCONTINUED(status):
                     {child.pid: child for child in self.children}[pid].returncode = os.waitstatus_to_exitcode(status)
+                    if os.WIFSIGNALED(status) and os.WTERMSIG(status) in self.signals.passed_on:
+                        self._signal_orphans(os.WTERMSIG(status))
         if (running := self._running()) and running <= self._stopped_by.keys():
             self.signals.stop_with_the_job(self._stopped_by[min(running)])
+
+    def _signal_orphans(self, number: int) -> None:
+        """A shell dies of a signal without passing it on, and the trainer that it started would get no time to save."""
+        orphans = self._all_processes().difference(*map(descendants, self._running() | self._signalled_orphans))
+        self._signalled_orphans |= orphans
+        for pid in orphans:
+            debug(f"a worker has died of signal {number}: passing it on to process {pid}")
+            send(pid, number)
