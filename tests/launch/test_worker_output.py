@@ -54,3 +54,10 @@ def test_a_closed_output_ends_the_job_as_under_exec(cpu, options):
     finished = cpu.run("bash", "-c", f"set -o pipefail; tflaunch run -q {options} -- yes | head -1", timeout=60)
     assert (finished.returncode, finished.stdout[-2:], finished.stderr) == (141, "y\n", "")
     assert cpu.run("sh", "-c", f"tflaunch run {options} -- sh -c 'exit 5' <&- >&- 2>&-", timeout=60).returncode == 5
+
+
+def test_output_that_cannot_be_written_fails_the_job(cpu):
+    with open("/dev/full", "w") as full:
+        finished = cpu.tflaunch(*RUN, "--", "echo", "result", stdout=full)
+    assert finished.returncode == 1
+    assert "No space left on device" in finished.stderr

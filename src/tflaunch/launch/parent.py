@@ -87,7 +87,8 @@ def run_as_parent(
         if checkpoints and rank == 0 and finished:
             debug(f"removing this run's checkpoints from {folder}")
             checkpoints.clear(run.number)
-    supervisor.finish_output()
+    if not supervisor.finish_output():
+        code = code or 1
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):
         take_default_action(-code)
     return shell_status(code)

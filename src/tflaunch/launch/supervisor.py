@@ -53,7 +53,8 @@ class Supervisor:
         self.signals.close()
         return code
 
-    def finish_output(self) -> None:
+    def finish_output(self) -> bool:
+        """Whether all of the workers' output could be written."""
         for stream in self._streams:
             stream.deadline = time.monotonic() + OWN_END_S  # A grandchild may keep the pipe open.
         for thread in (thread for stream in self._streams for thread in stream.threads):
@@ -61,6 +62,7 @@ class Supervisor:
             if thread.is_alive():  # A reader such as `less` may take any time, so Ctrl-C and Ctrl-Z must work.
                 self.signals.restore()
                 thread.join()
+        return not any(stream.lost_output for stream in self._streams)
 
     def _start(self, command: list[str], environ: dict[str, str], rank: int) -> subprocess.Popen[bytes]:
         def prepare() -> None:

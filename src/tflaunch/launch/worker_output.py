@@ -22,6 +22,7 @@ class SharedStream:
 
     def __init__(self, descriptor: int, pipes: list[IO[bytes] | None]) -> None:
         self.deadline = math.inf
+        self.lost_output = False
         self._descriptor = descriptor
         self._lock = threading.Lock()
         self._last_rank, self._last_byte, self._shows_bar = 0, b"\n", False
@@ -49,6 +50,7 @@ class SharedStream:
                     held = held[end:]
         except OSError as error:
             if not isinstance(error, BrokenPipeError):
+                self.lost_output = True
                 say(f"warning: cannot write worker {rank}'s output: {error.strerror}")
 
     def _write(self, rank: int, data: bytes, ended: bool) -> None:
