@@ -2,8 +2,10 @@
 
 import json
 import os
+import subprocess
+import tempfile
 
-from tests.containers.engine import BASE, run
+from tests.containers.engine import BASE, HOME, run
 from tests.versions.environments import python_of
 
 # Where NVIDIA's images have the CUDA libraries. A test mounts the simulated ones there.
@@ -14,16 +16,22 @@ PREFIX = "/opt/python"
 def with_tensorflow(engine, release):
     """The base image, with that environment under PREFIX and not on PATH. It is kept between runs."""
     prefix = python_of(release).parent.parent
-    tag = f"stand-in-{release}:{next(prefix.glob('.made-*')).name.removeprefix('.made-')}"
+    tag = f"stand-in-tensorflow-{release}:{next(prefix.glob('.made-*')).name.removeprefix('.made-')}"
     if engine.docker("image", "inspect", tag, check=False).returncode:
         engine.import_base()
         # Real images hold bytecode. Without it, every container would compile TensorFlow.
         run(python_of(release), "-c", "import tensorflow, keras", env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""})
         container = engine.docker("create", BASE, "true").stdout.strip()
-        engine.docker("cp", prefix, f"{container}:{PREFIX}", timeout=900)
-        libraries = f"ENV LD_LIBRARY_PATH={CUDA_FOLDER}:/usr/local/nvidia/lib64"
-        engine.docker("commit", "--change", libraries, container, tag, timeout=900)
-        engine.docker("rm", container)
+        with tempfile.TemporaryDirectory(dir=HOME) as scratch:
+            engine.docker("cp", f"{container}:/", f"{scratch}/root")
+            engine.docker("rm", container)
+            # One stream, as `docker cp` and `docker commit` would each write its 2 GB.
+            rename = f"--transform=s,^{prefix.name},.{PREFIX},S"
+            pack = ["tar", "--create", rename, "-C", f"{scratch}/root", ".", "-C", prefix.parent, prefix.name]
+            libraries = f"ENV LD_LIBRARY_PATH={CUDA_FOLDER}:/usr/local/nvidia/lib64"
+            with subprocess.Popen(pack, stdout=subprocess.PIPE) as tar:
+                engine.docker("import", "--change", libraries, "-", tag, stdin=tar.stdout, timeout=900)
+            assert tar.returncode == 0
     return tag
 
 

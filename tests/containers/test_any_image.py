@@ -40,7 +40,7 @@ class Preempt(keras.callbacks.Callback):
 epochs, x = [], np.linspace(-1, 1, 64, dtype="float32").reshape(32, 2)
 model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1, kernel_initializer="ones")])
 model.compile("sgd", "mse")
-model.fit(x, x[:, :1] * 3, batch_size=16, epochs=4, shuffle=False, verbose=0, callbacks=[Preempt()])
+model.fit(x, x[:, :1] * 3, batch_size=32, epochs=4, verbose=0, callbacks=[Preempt()])
 weights = [round(float(w), 4) for w in model.get_weights()[0].flat]
 print("TRAINED", json.dumps([tflaunch.is_chief(), tflaunch.strategy().num_replicas_in_sync, epochs, weights]))
 """
@@ -106,6 +106,7 @@ def test_gpus_limits_and_the_record_on_python_3_8_as_a_user_without_a_name(box, 
     assert record["environment"]["LD_LIBRARY_PATH"].startswith(CUDA_FOLDER)
 
 
+@pytest.mark.full
 def test_expect_compares_the_images_versions(host, python38, activated):
     assert run(host, python38, "--report", "report", "-m", "platform").returncode == 0
     assert run(host, python38, "--expect", "report/run.json", "--", "python3", "-V").returncode == 0
@@ -164,6 +165,7 @@ def test_an_entrypoint_that_is_a_program_is_left_out_unless_it_is_the_job(engine
     assert run(host, image).stdout == f"serving {host.dir}/ran 8080\n"
 
 
+@pytest.mark.full
 def test_the_images_command_may_be_mere_arguments_for_its_entrypoint(engine, host, python38, tmp_path):
     command = "CMD [\"python3 -c 'print(6 * 7)'\"]"
     done = run(host, derive(engine, python38, tmp_path / "shell", command, entrypoint=["/bin/bash", "-c"]))
@@ -177,6 +179,7 @@ def test_the_spec_reaches_a_python_whose_pythonpath_is_replaced_or_ignored(host,
         assert (done.stdout, "warning" in done.stderr) == (f"{random.Random(7).random()}\n", False), done.stderr
 
 
+@pytest.mark.full
 def test_an_environment_in_the_working_folder_is_used_and_left_as_it_is(host, python38):
     assert run(host, python38, "--", "python3", "-m", "venv", "--without-pip", "env").returncode == 0
     before = set(host.dir.rglob("*"))
@@ -239,6 +242,7 @@ def test_what_an_old_python_cannot_apply_is_a_warning_or_an_error(engine, host, 
     assert (limited.returncode, limited.stdout, "memory.limit" in limited.stderr) == (78, "", True), limited.stderr
 
 
+@pytest.mark.full
 def test_what_the_image_lacks_is_named(host, python38):
     for image, arguments, words in [
         (BASE, ["echo.py"], "has no python or python3"),

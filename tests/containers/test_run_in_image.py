@@ -46,6 +46,12 @@ def test_streams_and_status_are_the_programs(host):
     assert (done.returncode, done.stdout, done.stderr) == (7, "ROW\n" * 100_000, "aside\n")
 
 
+def test_with_python_named_the_launchers_own_code_runs_the_job(host):
+    host.write("which.py", "import tflaunch; print(tflaunch.__file__)")
+    assert run(host, "which.py").stdout.startswith("/opt/venv/")
+    assert run(host, "--python", "/opt/venv", "which.py").stdout == "/.tflaunch/tflaunch/__init__.py\n"
+
+
 def test_awkward_text_reaches_the_program(host):
     host.write("devices.yaml", awkward_spec("echo.py"))
     assert printed("ECHO", run(host).stdout) == [[AWKWARD, AWKWARD_ENV]]
