@@ -18,6 +18,7 @@ ON_ONE_DEVICE = {
     "fixed_batch_size_at_run_time": "its step fails on the replicas",
     "noisy_optimizer": "each replica updates",
     "run_eagerly": "runs eagerly",
+    "own_train_function": "its own train_function",
     "tape_loop": "this training step has no strategy",
     "v1_session": "a v1 session",
 }

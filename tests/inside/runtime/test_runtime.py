@@ -167,3 +167,28 @@ def test_a_script_that_narrows_the_job_to_one_device_has_no_strategy(machine):
     mixed = machine("mixed4")
     finished = mixed.tflaunch("run", "--gpus", "2,3", mixed.write("job.py", FIT))
     assert finished.stdout.splitlines()[-1] == "_DefaultDistributionStrategy 1 1.0", finished.stderr
+
+
+@pytest.mark.slow
+def test_settings_hold_in_a_fork_that_does_the_imports_in_a_v1_session_and_after_set_backend(cpu):
+    script = """
+        import multiprocessing
+
+        def train():
+            import keras, numpy as np, tensorflow as tf
+            print(np.random.rand() == np.random.RandomState(7).rand())
+            first = float(tf.random.uniform([]))
+            tf.random.set_seed(7)
+            print(first == float(tf.random.uniform([])))
+            keras.config.set_backend("tensorflow")
+            import keras
+            print(keras.layers.Dense(1).dtype_policy.name)
+            with tf.Graph().as_default(), tf.device("/GPU:0"):
+                print(tf.compat.v1.Session(config=tf.compat.v1.ConfigProto()).run(tf.constant(1) + 1))
+
+        child = multiprocessing.get_context("fork").Process(target=train)
+        child.start(), child.join()
+    """
+    cpu.write("devices.yaml", "runtime: {seed: 7, precision: mixed_bfloat16, soft_placement: true}")
+    finished = cpu.tflaunch("run", cpu.write("job.py", script))
+    assert finished.stdout.split() == ["True", "True", "mixed_bfloat16", "2"], finished.stderr

@@ -16,7 +16,9 @@ LOOPS = {
     Mode.TEST: Target("keras:Model.evaluate", parameters="self"),
     Mode.PREDICT: Target("keras:Model.predict", parameters="self"),
 }
-MAKE_FUNCTION = {mode: Target(f"keras:Model.make_{mode.value}_function", parameters="self") for mode in Mode}
+MAKE_FUNCTION = {
+    mode: Target(f"keras:Model.make_{mode.value}_function", parameters="self") for mode in (Mode.TRAIN, Mode.TEST)
+}
 CALLBACK_EVENTS = {
     event: Target(f"keras:callbacks.CallbackList.{event}", parameters=f"self {argument}")
     for stage, argument in (("train", "logs"), ("epoch", "epoch"), ("train_batch", "batch"))
@@ -33,6 +35,7 @@ LOSS_SCALING = tuple(
 )
 NEXT_SEED = Target("keras:random.SeedGenerator.next", parameters="self")
 DTYPE_POLICY = Target("keras:config.dtype_policy", parameters="")
+SET_BACKEND = Target("keras:config.set_backend", parameters="backend")
 GET_GLOBAL = Target("keras.src.backend.common.global_state:get_global_attribute", parameters="name")
 GLOBAL_SEEDS = Target("keras.src.random.seed_generator:global_seed_generator", parameters="")
 VARIABLE = Target("keras.src.backend:Variable")

@@ -66,9 +66,9 @@ class Target:
         if isinstance(owner, type):
             setattr(next(base for base in owner.__mro__ if name in vars(base)), name, new)
             return
-        # Other modules have imported the function, and the public API exports it, under any name.
+        # The public API, other modules and a notebook's earlier cells may have the function, under any name.
         for module_name, module in list(sys.modules.items()):
-            if module_name.partition(".")[0] == self._package:
+            if module_name.partition(".")[0] in (self._package, "__main__"):
                 members = getattr(module, "__dict__", {})
                 members.update({key: new for key, value in members.items() if value is found})
 

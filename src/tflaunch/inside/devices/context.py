@@ -174,7 +174,7 @@ _CONTEXT = (compat.CURRENT_CONTEXT, compat.PHYSICAL_DEVICES)
 _SCRIPTS_SET_UP = (Patch(compat.SET_VISIBLE, _set_visible), Patch(compat.SET_LOGICAL, _set_logical))
 GROWTH = Feature(
     "holding the script's own device set-up to the spec",
-    lambda plan: plan.uuids or plan.threads or plan.scope == "script",
+    lambda plan: plan.uuids or plan.threads or plan.soft_placement or plan.log_placement or plan.scope == "script",
     (
         *_CONFIGURATIONS,
         *_SCRIPTS_SET_UP,

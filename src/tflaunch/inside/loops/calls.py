@@ -15,6 +15,7 @@ from tflaunch.inside.compat.protocols import CallbackList, DatasetIterator, Nest
 from tflaunch.inside.job import Job
 from tflaunch.inside.replicas import batches, idle
 from tflaunch.inside.replicas.distribution import Distribution
+from tflaunch.inside.replicas.safety import Obstacle
 from tflaunch.inside.replicas.step_function import StepFunction
 from tflaunch.inside.resume.replay import Resumer
 from tflaunch.inside.runtime import trace
@@ -81,6 +82,7 @@ class FitCall(Call):
         self.distribution = distribution
         self.resumer: Resumer | None = None
         self.callbacks: CallbackList | None = None
+        self._has_stepped = False
         self.shared_by_workers = job.peers is not None and (
             distribution is not None or compat.is_multi_worker(adapter.model.distribute_strategy)
         )
@@ -99,6 +101,7 @@ class FitCall(Call):
             return super().run(distributed)
 
     def _own_step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
+        self._has_stepped = True
         if self.replay:
             return self.replay.replay_step(iterator)
         with trace.step(self.job) if self.job.plan.trace_dir else contextlib.nullcontext():
@@ -126,6 +129,8 @@ class FitCall(Call):
             deliver()
 
     def on_train_batch_end(self, deliver: Callable[[], None], _: int) -> None:
+        if not self._has_stepped and self.distribution and self.distribution.on_replicas:
+            self.distribution.give_up(Obstacle("the model has its own train_function"))
         if not self.replay:
             deliver()
             self._stop_together()

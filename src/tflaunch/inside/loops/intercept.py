@@ -76,8 +76,10 @@ def _fit_call(job: Job, adapter: ModelAdapter, fit: Callable[..., Nest], outer: 
 
 
 def _make_function(mode: Mode, job: Job, make: Callable[[Model], object], model: Model) -> object:
-    returned, name = make(model), f"{mode.value}_function"
-    if not isinstance(plain := getattr(model, name), StepFunction):
+    name = f"{mode.value}_function"
+    before, returned = getattr(model, name), make(model)
+    # One that was there already is tflaunch's, or the script's own.
+    if (plain := getattr(model, name)) is not before:
         setattr(model, name, _InterceptedFunction(job, keras3.Keras3Model(model), mode, plain))
     return returned
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 
@@ -56,7 +57,7 @@ def for_keras2(package: str) -> tuple[Feature, ...]:
     return checkpoints, _undistributed(keras2.fit(package), package)
 
 
-def note_other_backend(job: Job, backend: str) -> None:
+def note_other_backend(job: Job, backend: str, reloaded: bool = False) -> None:
     plan = job.plan
     fix = "set KERAS_BACKEND=tensorflow"
     cause = f"Keras runs on {backend}, not on TensorFlow"
@@ -71,9 +72,27 @@ def note_other_backend(job: Job, backend: str) -> None:
         "runtime.cpu_devices": plan.cpu_devices > 1,
         "runtime.deterministic": plan.deterministic,
         f"runtime.seed for {backend}'s own generator": plan.seed is not None and backend == "torch",
+        "runtime.precision": reloaded and plan.precision,
         "runtime.threads": plan.threads,
         "runtime.cache": plan.cache_dir,
         "--trace": plan.trace_dir,
     }
     if unapplied := [name for name, used in settings.items() if used]:
         job.notice(f"warning: {cause}, so these are not applied to it: {', '.join(unapplied)}; to have them, {fix}")
+
+
+def _set_backend(job: Job, set_backend: Callable[[str], None], backend: str) -> None:
+    """Keras imports itself anew for this, and the new copy has no patches."""
+    if backend == sys.modules["keras"].config.backend():
+        os.environ["KERAS_BACKEND"] = backend
+    else:
+        note_other_backend(job, backend, reloaded=True)
+        set_backend(backend)
+
+
+CHANGE_OF_BACKEND = Feature(
+    "noticing keras.config.set_backend",
+    lambda plan: True,
+    (Patch(keras3.SET_BACKEND, _set_backend),),
+    required=lambda plan: False,
+)

@@ -50,11 +50,11 @@ class Distribution:
             if self.replicas == 1 and not self.job.plan.strategy_named:  # The script has narrowed the job.
                 self.on_replicas = False
             elif obstacle := self._first(safety.before_tracing(self.adapter)):
-                self._give_up(obstacle)
+                self.give_up(obstacle)
             elif in_use.acquire(blocking=False):
                 stack.callback(in_use.release)
             else:
-                self._give_up(Obstacle("another thread's fit has the replicas", "fit one model at a time"))
+                self.give_up(Obstacle("another thread's fit has the replicas", "fit one model at a time"))
             yield
 
     @contextlib.contextmanager
@@ -101,7 +101,7 @@ class Distribution:
             logs = function.on_one_device(batch)
         # Said only now: had the plain step failed as well, the fault would have been the script's own.
         if self.on_replicas and function.mode is Mode.TRAIN and isinstance(function.replicated, Obstacle):
-            self._give_up(function.replicated)
+            self.give_up(function.replicated)
         return logs
 
     def _start_epoch(self, batch: Batch) -> None:
@@ -127,7 +127,7 @@ class Distribution:
             obstacle = self._first(safety.after_tracing(adapter, graph, written, self.mirrors.devices[0]))
             debug(f"the {mode.value} step {f'stays on one device: {obstacle.cause}' if obstacle else 'is replicated'}")
             if obstacle and mode is Mode.TRAIN and self.job.peers:
-                self._give_up(obstacle)
+                self.give_up(obstacle)
             return obstacle or (OwnStep if is_own else BuiltInStep)(self.job, adapter, mode, written)
 
     def _run_or_undo(self, function: StepFunction, step: ReplicatedStep, batch: Batch, piece: int) -> Nest:
@@ -147,7 +147,7 @@ class Distribution:
             fix = "try `strategy: {all_reduce: copy}`" if "NCCL" in str(error) else "fix the cause of that error"
             function.replicated = Obstacle(f"its step fails on the replicas ({summary_of(error)})", fix)
             if job.peers and step.training:
-                self._give_up(function.replicated)
+                self.give_up(function.replicated)
             return None
         step.smallest_piece_run = piece or step.smallest_piece_run
         if step.training and self.replicas > 1 and piece:
@@ -167,7 +167,7 @@ class Distribution:
     def _first(self, obstacles: Iterable[Obstacle]) -> Obstacle | None:
         return next((each for each in obstacles if not (each.doubt and self.job.plan.strategy_named)), None)
 
-    def _give_up(self, obstacle: Obstacle) -> None:
+    def give_up(self, obstacle: Obstacle) -> None:
         self.on_replicas = False
         self.mirrors.detach()
         idle.on_one_device(self.job, f"in this fit, {obstacle.cause}", obstacle.fix)

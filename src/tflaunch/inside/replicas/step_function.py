@@ -1,4 +1,4 @@
-"""A model's train, test or predict function, with what tflaunch has traced for it."""
+"""A model's train or test function, with what tflaunch has traced for it."""
 
 from __future__ import annotations
 

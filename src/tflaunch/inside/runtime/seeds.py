@@ -30,23 +30,27 @@ class SharedSeed:
             self.generators.popitem()[1](None)
 
 
-def fixed_seed(job: Job) -> int | None:
-    """The seed for every generator. Deterministic kernels refuse to run without one."""
-    wanted = job.plan.seed is not None or job.plan.deterministic
-    # A pool of loaders with one seed would all draw the same "random" numbers.
-    return job.plan.seed or 0 if wanted and not job.is_helper_process() else None
+class FixedSeed:
+    """The seed for every generator. It is settled as a process starts, so that its forks keep it."""
+
+    value: int | None = None
 
 
 def install(job: Job) -> None:
-    fixed = fixed_seed(job) is not None
-    job.state(SharedSeed).in_use = not fixed and job.plan.shared_seed is not None and not job.is_helper_process()
-    for name in GENERATORS if fixed or job.state(SharedSeed).in_use else ():
+    plan, fixed, shared = job.plan, job.state(FixedSeed), job.state(SharedSeed)
+    # A pool of loaders with one seed would all draw the same "random" numbers.
+    if job.is_helper_process():
+        return
+    # Deterministic kernels refuse to run without a seed.
+    fixed.value = plan.seed or 0 if plan.seed is not None or plan.deterministic else None
+    shared.in_use = fixed.value is None and plan.shared_seed is not None
+    for name in GENERATORS if fixed.value is not None or shared.in_use else ():
         job.imports.after(name, _seed, job)
 
 
 def _seed(job: Job, generator: ModuleType) -> None:
     shared, seed = job.state(SharedSeed), generator.seed
-    if (fixed := fixed_seed(job)) is not None:
+    if (fixed := job.state(FixedSeed).value) is not None:
         seed(fixed)
     elif shared.in_use:
         seed(job.plan.shared_seed)

@@ -10,11 +10,11 @@ from types import ModuleType
 from tflaunch.inside.compat import keras2, keras3
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
-from tflaunch.inside.runtime.seeds import fixed_seed
+from tflaunch.inside.runtime.seeds import FixedSeed
 
 
 def configure_tensorflow(job: Job, tf: ModuleType) -> None:
-    if (seed := fixed_seed(job)) is not None:
+    if (seed := job.state(FixedSeed).value) is not None:
         tf.random.set_seed(seed)
     if job.plan.deterministic:
         tf.config.experimental.enable_op_determinism()
