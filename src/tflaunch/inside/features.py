@@ -65,7 +65,7 @@ def _apply_to_keras(job: Job, keras: ModuleType, _: ModuleType | None = None) ->
     distribution = intercept.DISTRIBUTED_FIT if releases.KERAS.covers(keras.__version__) else unsupported.UNTESTED_FIT
     loops = (intercept.CHECKPOINTS, intercept.TRACED_FIT, distribution)
     patches.apply(job, *loops, intercept.FIT_UNDER_OWN_STRATEGY, saving.ATOMIC_SAVES, shuffles.ARRAYS)
-    patches.apply(job, unsupported.CHANGE_OF_BACKEND)
+    patches.apply(job, unsupported.SUMMED_GRADIENTS, unsupported.CHANGE_OF_BACKEND)
 
 
 def _mention_if_untested(job: Job, name: str, library: ModuleType, tested: releases.Tested) -> None:

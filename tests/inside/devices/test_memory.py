@@ -175,11 +175,13 @@ def test_the_scripts_own_visibility_counts_within_the_grant(machine):
     assert dgx.contexts() == {4}
 
 
-def test_set_visible_devices_narrows_and_the_limit_follows_the_card(machine):
+def test_set_visible_devices_narrows_and_the_limit_follows_the_card(machine, release):
     mixed = machine("mixed4")
     body = "tf.config.set_visible_devices(tf.config.list_physical_devices('GPU')[1], 'GPU'); use()"
     run(mixed, "gpus: [2, 0]\nmemory: {limit: 10%, growth: false}", body)
-    assert (mixed.contexts(), mixed.taken_mib(0)) == ({0}, 1536)
+    # TensorFlow 2.10 opens a context on each of the job's GPUs as it lists them.
+    opened = {0, 2} if release.tensorflow.startswith("2.10.") else {0}
+    assert (mixed.contexts(), mixed.taken_mib(0), mixed.taken_mib(2)) == (opened, 1536, 0)
 
 
 def test_the_script_may_narrow_to_nothing(machine):

@@ -80,9 +80,12 @@ def test_settings_reach_tensorflow_and_keras(cpu):
         ("{scope: script}", True, "MirroredStrategy 2"),
     ],
 )
-def test_a_plain_fit_runs_under_the_strategy(cpu, strategy, from_the_start, in_fit):
+def test_a_plain_fit_runs_under_the_strategy(cpu, strategy, from_the_start, in_fit, release):
     cpu.write("devices.yaml", f"strategy: {strategy}\nruntime: {{cpu_devices: 2}}")
     finished = cpu.tflaunch("run", cpu.write("job.py", FIT))
+    if from_the_start and release.keras_release < (3, 8):
+        assert (finished.returncode, "2 times too large" in finished.stderr) == (78, True)
+        return
     assert finished.stdout.splitlines() == [str(from_the_start), f"{in_fit} 1.0"], finished.stderr
     assert "Exception ignored" not in finished.stderr
 
@@ -139,7 +142,7 @@ def test_fit_puts_a_replica_on_each_simulated_gpu_though_keras_defaults_to_xla_t
         for loss in ("mse", lambda a, b: keras.ops.mean((a - b) ** 2)):
             model = keras.Sequential([keras.Input((3,)), Scale(), layers.Dropout(0.1)])
             model.compile("sgd", loss)
-            model.fit(rows, rows, verbose=0)
+            model.fit(rows, rows, batch_size=9, verbose=0)  # A static shape: the simulator computes none.
         print(model.jit_compile, sorted(devices - {""}))
     """
     dgx = machine("dgx8")

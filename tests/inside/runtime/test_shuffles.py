@@ -31,3 +31,22 @@ def test_each_row_is_seen_once_in_an_order_that_changes_with_the_epoch(cpu):
     assert [sorted(a + b) for a, b in zip(ours, theirs, strict=True)] == [list(range(40))] * 4
     assert ours[0] != ours[1]
     assert own != others_own
+
+
+@pytest.mark.versions(keras3=True, newest=False)
+def test_a_resumed_run_with_no_seed_goes_on_with_the_next_order(cpu):
+    script = """
+        import os, keras, numpy as np
+        rows = np.arange(40, dtype="float32")[:, None] / 40
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+        model.compile("sgd", "mse")
+        stop = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: str(n) == os.getenv("STOP") and os._exit(1))
+        model.fit(rows, rows, batch_size=4, epochs=5, verbose=0, callbacks=[stop])
+        print(model.get_weights())
+    """
+    cpu.write("job.py", script)
+    assert cpu.tflaunch("run", "--set", "checkpoint.dir=stopped", "job.py", env={"STOP": "3"}).returncode == 1
+    (seed,) = cpu.dir.glob("stopped/seed.*")
+    cpu.write(f"whole/{seed.name}", "")
+    whole, resumed = (cpu.tflaunch("run", "--set", f"checkpoint.dir={name}", "job.py") for name in ("whole", "stopped"))
+    assert (resumed.stdout, "had done 3 of 5" in resumed.stderr) == (whole.stdout, True)

@@ -5,6 +5,7 @@ import pytest
 from tests.simulator import card
 from tflaunch.inside.runtime import cache
 from tflaunch.protocol.handoff import Handoff
+from tflaunch.protocol.releases import release_of
 
 COMPILE = """
 import tensorflow as tf
@@ -59,10 +60,14 @@ def test_a_log_level_that_the_user_sets_stands(cpu):
 
 
 @pytest.mark.versions
-def test_jobs_share_a_cache_and_a_later_one_reads_it(cpu):
+def test_jobs_share_a_cache_and_a_later_one_reads_it(cpu, release):
     arguments = ["run", "--set", 'runtime.cache=my "kernel" cache', cpu.write("job.py", COMPILE)]
     together = [cpu.start(*arguments) for _ in range(2)]
-    assert [job.communicate()[0] for job in together] == ["[1. 1. 1.]\n"] * 2
+    outputs = [job.communicate() for job in together]
+    assert [output for output, _ in outputs] == ["[1. 1. 1.]\n"] * 2
+    if release_of(release.tensorflow) < (2, 17):
+        assert "warning: runtime.cache keeps only the driver's kernels" in outputs[0][1]
+        return
     (entry,) = cpu.dir.glob('my "kernel" cache/*/xla/*')
     written = entry.stat().st_mtime_ns
     assert cpu.tflaunch(*arguments).stdout == "[1. 1. 1.]\n"

@@ -21,9 +21,9 @@ def test_a_fit_is_traced_for_five_steps(cpu):
     finished = cpu.tflaunch("run", "--trace", "traced", cpu.write("job.py", FIT))
     (profile,) = cpu.dir.glob("traced/plugins/profile/*/*.xplane.pb")
     counts = {kind: count for kind, count, _ in trace.cpu_operations(profile.read_bytes())}
-    assert counts["BiasAddGrad"] == 5
+    assert counts["Square"] == 5
     assert re.search(r"operations on the CPU:\n +[\d.]+ ms", finished.stderr)
-    assert re.search(r" 5 x  BiasAddGrad\n", (cpu.dir / "traced/cpu-operations.txt").read_text())
+    assert re.search(r" 5 x  Square\n", (cpu.dir / "traced/cpu-operations.txt").read_text())
 
 
 @pytest.mark.versions(sample=True)

@@ -72,6 +72,11 @@ def is_validation(evaluate: Callable[..., object]) -> bool:
     return bool(getattr(evaluate, "keywords", {}).get("_use_cached_eval_dataset"))
 
 
+def sums_gradients_in_a_scope() -> bool:
+    """Whether Keras's own `fit` under a strategy leaves the loss undivided by the number of replicas."""
+    return not LOSS_SCALING[0].is_expected()
+
+
 def shuffles_arrays_at_random() -> bool:
     """From 3.16 on, the order of the rows is the same in every process."""
     return release_of(sys.modules["keras"].__version__) < (3, 16)

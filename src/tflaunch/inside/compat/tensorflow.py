@@ -61,8 +61,8 @@ READ_ONLY_INPUTS = Target(
 FOR_REPLICAS = (PUSH_THREAD_MODE, POP_THREAD_MODE, MODE_WITHOUT_STRATEGY, MIRRORED_VARIABLE, READ_ONLY_INPUTS)
 FOR_RANDOM_STATE = (CURRENT_CONTEXT, GLOBAL_SEED, OPERATION_SEEDS)
 
-# An unknown flag in TF_XLA_FLAGS aborts the process, and there is no way to ask which ones a release has.
-FIRST_WITH_READ_ONLY_XLA_CACHE = (2, 15)
+# In earlier releases, XLA fails or crashes as it stores a function for the CPU.
+FIRST_WITH_XLA_CACHE = (2, 17)
 
 
 def current_context() -> Context:

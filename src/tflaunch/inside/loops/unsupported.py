@@ -12,7 +12,7 @@ from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.model import Mode
 from tflaunch.inside.compat.protocols import Model, Nest
 from tflaunch.inside.compat.target import Target
-from tflaunch.inside.job import Job, ScriptStrategy
+from tflaunch.inside.job import Job, PlannedStrategy, ScriptStrategy
 from tflaunch.inside.notices import script_place
 from tflaunch.inside.patches import Feature, Patch
 from tflaunch.protocol import releases
@@ -44,6 +44,25 @@ def _undistributed(fit: Target, package: str) -> Feature:
 
 
 UNTESTED_FIT = _undistributed(keras3.LOOPS[Mode.TRAIN], "keras")
+
+
+def _fit_in_a_scope(job: Job, fit: Callable[[Model], Nest], model: Model) -> Nest:
+    strategy = model.distribute_strategy
+    if strategy is job.strategies.planned and (replicas := strategy.num_replicas_in_sync) > 1:
+        cause = (
+            f"{script_place()}: in a strategy's scope, Keras before 3.8 makes each gradient {replicas} times too large"
+        )
+        if job.strategies.stage is PlannedStrategy.ENTERED:
+            job.fail(SpecError(cause, "take `scope: script` out of the spec, or upgrade Keras"))
+        job.notice(f"warning: {cause}; build the model outside the scope, or upgrade Keras", "summed gradients")
+    return fit(model)
+
+
+SUMMED_GRADIENTS = Feature(
+    "noticing that Keras sums the replicas' gradients",
+    lambda plan: plan.strategy != "none" and keras3.sums_gradients_in_a_scope(),
+    (Patch(keras3.LOOPS[Mode.TRAIN], _fit_in_a_scope),),
+)
 
 
 @functools.lru_cache(maxsize=None)

@@ -142,6 +142,7 @@ class Distribution:
         except Exception as error:
             if job.peers and isinstance(error, tf.errors.OpError):
                 raise
+            debug(f"undoing a step that failed on the replicas: {error}")
             for variable, value in before:
                 variable.assign(value)
             fix = "try `strategy: {all_reduce: copy}`" if "NCCL" in str(error) else "fix the cause of that error"

@@ -56,7 +56,7 @@ class Resumer:
         self.fit = fit
         self.epochs = arguments["epochs"]
         runs_on = arguments["steps_per_epoch"] is not None
-        # Arrays come in the same order every epoch, so there is nothing to read again unless an epoch ends midway.
+        # An epoch's first batch settles the order of arrays, so the rest need not be read unless an epoch ends midway.
         self.has_position = runs_on or _is_stream(adapter, arguments["x"])
         self.reads_ahead = runs_on and _is_stream(adapter, arguments["x"])
         self.validates_on_stream = _is_stream(adapter, arguments["validation_data"])
@@ -96,7 +96,7 @@ class Resumer:
         self._cut_short = bool(self.model.stop_training)
 
     def replay_step(self, iterator: DatasetIterator) -> Nest:
-        if self._reading and (self.has_position or not self._checked):
+        if self._reading and (self.has_position or not self._checked or not self._steps_taken):
             batch = batches.skip_step(self.adapter, iterator)
             if not self._checked:
                 self._build(batch)

@@ -8,7 +8,7 @@ import platform
 import re
 from pathlib import Path
 
-from tflaunch.inside.compat.tensorflow import FIRST_WITH_READ_ONLY_XLA_CACHE
+from tflaunch.inside.compat.tensorflow import FIRST_WITH_XLA_CACHE
 from tflaunch.inside.job import Job
 from tflaunch.protocol.builds import installed_versions
 from tflaunch.protocol.handoff import Handoff
@@ -35,8 +35,8 @@ def enable(job: Job, site: str) -> None:
     flags = os.environ.get("TF_XLA_FLAGS", "").replace(os.environ.get(ADDED_VARIABLE, ""), "")
     read_only = "" if os.access(folder / "xla", os.W_OK) else " --tf_xla_persistent_cache_read_only=true"
     releases = [release_of(version) for name, version in versions.items() if re.fullmatch(TENSORFLOW_BUILDS, name)]
-    if read_only and max(releases, default=()) < FIRST_WITH_READ_ONLY_XLA_CACHE:
-        job.notice(f"warning: runtime.cache is not used for XLA: this TensorFlow must be able to write to {folder}")
+    if max(releases, default=FIRST_WITH_XLA_CACHE) < FIRST_WITH_XLA_CACHE:
+        job.notice("warning: runtime.cache keeps only the driver's kernels; XLA's cache needs TensorFlow 2.17 or later")
         os.environ["TF_XLA_FLAGS"] = flags
     elif XLA_CACHE_FLAG not in flags:
         os.environ[ADDED_VARIABLE] = f"{XLA_CACHE_FLAG}={_quoted(str(folder / 'xla'))}{read_only}"
