@@ -99,6 +99,13 @@ def test_a_fit_that_cannot_be_vouched_for_warns_under_auto_and_is_otherwise_refu
     assert "replicas, which share" not in finished.stderr
 
 
+@pytest.mark.full
+def test_a_later_keras_does_not_distribute_itself_under_a_script_scope(cpu):
+    install_edited(cpu, "keras", LATER_KERAS)
+    finished = cpu.tflaunch("run", *TWO, "--set", "strategy.scope=script", cpu.write("job.py", FIT))
+    assert (finished.returncode, finished.stdout, "take `scope: script` out" in finished.stderr) == (78, "", True)
+
+
 def test_a_later_keras_is_checkpointed_unless_a_name_that_this_needs_has_moved(machine):
     usual, changed = machine(None), machine(None)
     install_edited(usual, "keras", LATER_KERAS)
@@ -128,6 +135,16 @@ def test_keras_2_trains_on_one_device_and_refuses_what_it_would_not_apply(cpu, o
     for setting in ("strategy=mirrored", "checkpoint.dir=saved"):
         refused = cpu.tflaunch("run", *TWO, "--set", setting, "job.py")
         assert (refused.returncode, refused.stdout) == (78, ""), refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "status"), [(KERAS_2[0], 78), pytest.param(KERAS_2[1], 0, marks=pytest.mark.full)], ids=str
+)
+def test_bfloat16_is_refused_where_it_would_run_on_the_cpu(machine, old, status):
+    dgx = old.use_on(machine("dgx8"))
+    dgx.write("job.py", "import keras; keras.layers.Dense(1)")
+    finished = dgx.tflaunch("run", "--gpus", "device=1", "--set", "runtime.precision=auto", "job.py")
+    assert (finished.returncode, bool(said(finished, "no bfloat16 kernels"))) == (status, bool(status))
 
 
 def test_keras_on_jax_is_told_what_is_not_applied(cpu):

@@ -94,6 +94,16 @@ def test_layers_that_act_per_replica():
     assert safety.per_replica_layers(adapted(*noisy)) == ["BatchNormalization", "GaussianNoise"]
 
 
+def test_a_metric_that_a_layer_updates_is_named():
+    class Watcher(Penalty):
+        def __init__(self):
+            super().__init__()
+            self.mean = keras.metrics.Mean(name="activity")
+
+    assert safety.metrics_fed_by_layers(adapted(adapted(metrics=["mae"]).model, metrics=["mae"])) == []
+    assert safety.metrics_fed_by_layers(adapted(Watcher())) == ["activity"]
+
+
 def test_an_error_is_summed_up_by_its_cause():
     error = ValueError(
         "Exception encountered when calling Reshape.call().\n\n\x1b[1mCannot reshape\x1b[0m\n\nArguments"

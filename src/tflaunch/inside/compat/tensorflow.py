@@ -37,6 +37,7 @@ TAPE_GRADIENT = Target("tensorflow:GradientTape.gradient", parameters="self targ
 V1_APPLY_GRADIENTS = Target("tensorflow:compat.v1.train.Optimizer.apply_gradients", parameters="self")
 DATASET_SEED = Target("tensorflow.python.data.util.random_seed:get_seed", parameters="seed")
 SHUFFLE = Target("tensorflow:random.shuffle", parameters="value")
+KERNELS_OF = Target("tensorflow.python.framework.kernels:get_registered_kernels_for_op", parameters="name")
 PROFILE_FORMAT = Target(
     *(f"tensorflow.{part}.profiler.protobuf.xplane_pb2:XSpace" for part in ("tsl", "core")),
 )
@@ -100,6 +101,12 @@ def has_global_seed() -> bool:
 def operation_seeds() -> random.Random | None:
     """The generator that seeds eager operations, or None if there is no global seed."""
     return vars(current_context())["_rng"] if has_global_seed() else None
+
+
+def has_gpu_kernel(operation: str, dtype: str) -> bool:
+    number = sys.modules["tensorflow"].as_dtype(dtype).as_datatype_enum
+    kernels = (kernel for kernel in KERNELS_OF.get()(operation).kernel if kernel.device_type == "GPU")
+    return any(number in each.allowed_values.list.type for kernel in kernels for each in kernel.constraint)
 
 
 def is_default(strategy: Strategy) -> bool:

@@ -22,13 +22,15 @@ from tflaunch.protocol.errors import SpecError
 def _fit_on_one_device(package: str, job: Job, fit: Callable[[Model], Nest], model: Model) -> Nest:
     from tflaunch.inside.replicas import idle  # It imports TensorFlow, which Keras on JAX does without.
 
+    cause = f"tflaunch does not distribute the fit of {package} {sys.modules[package].__version__}"
+    fix = f"use Keras {releases.KERAS}, or build the model under tflaunch.strategy().scope()"
     if compat.is_default(model.distribute_strategy) and job.strategies.script is not ScriptStrategy.JOINED_CLUSTER:
-        cause = f"tflaunch does not distribute the fit of {package} {sys.modules[package].__version__}"
-        fix = f"use Keras {releases.KERAS}, or build the model under tflaunch.strategy().scope()"
         # tf-keras is installed beside a Keras that the strategy does apply to.
         if job.plan.strategy_named and package == "keras":
             job.fail(SpecError(f"{script_place()}: {cause}, and the spec asks for {job.plan.strategy}", fix))
         idle.on_one_device(job, cause, fix)
+    elif job.strategies.stage is PlannedStrategy.ENTERED and not sys.modules[package].__version__.startswith("2."):
+        job.fail(SpecError(f"{script_place()}: {cause}", f"take `scope: script` out of the spec, or {fix}"))
     with idle.reported_by_fit(job):
         return fit(model)
 

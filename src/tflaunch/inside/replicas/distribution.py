@@ -155,6 +155,8 @@ class Distribution:
             job.notice(f"fit runs on {self.replicas} replicas, which share each batch", warning=False)
             if kinds := safety.per_replica_layers(adapter):
                 job.notice(f"{', '.join(kinds)}: acts per replica, so numbers differ a little from one device's")
+            if names := safety.metrics_fed_by_layers(adapter):
+                job.notice(f"each replica updates the metric {', '.join(names)}, so it may differ from one device's")
             if adapter.optimizers() != adapter.inner_optimizers():
                 job.notice("with loss scaling, replicas and one device may differ in which overflowing steps they skip")
         return logs

@@ -103,6 +103,15 @@ def per_replica_layers(adapter: ModelAdapter) -> list[str]:
     return sorted({type(layer).__name__ for layer in adapter.layers() if _acts_per_replica(adapter, layer)})
 
 
+def metrics_fed_by_layers(adapter: ModelAdapter) -> list[str]:
+    """The metrics that a layer's `call` updates, once for each piece. What they log may depend on the pieces."""
+    if adapter.overrides("train_step", "compute_loss", "compute_metrics"):
+        return []
+    # A model within the model lists the metrics of its own `compile` too, which this fit leaves alone.
+    layers = (layer for layer in adapter.layers() if not isinstance(layer, adapter.keras.Model))
+    return sorted({metric.name for layer in layers for metric in layer.metrics})
+
+
 def _acts_per_replica(adapter: ModelAdapter, layer: Layer) -> bool:
     if isinstance(layer, adapter.keras.layers.BatchNormalization):
         return bool(layer.trainable and not layer.synchronized)

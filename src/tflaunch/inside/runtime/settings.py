@@ -8,9 +8,11 @@ from collections.abc import Callable
 from types import ModuleType
 
 from tflaunch.inside.compat import keras2, keras3
+from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
 from tflaunch.inside.runtime.seeds import FixedSeed
+from tflaunch.protocol.errors import SpecError
 
 
 def configure_tensorflow(job: Job, tf: ModuleType) -> None:
@@ -38,10 +40,22 @@ def keras2_precision(package: str) -> Feature:
     def default_policy(job: Job, current_policy: Callable[[], object]) -> object:
         # Not set at the import: Keras 2 then looks for GPUs, which the script may still want to narrow.
         if kept.get() is None:
+            if (
+                job.plan.precision == "mixed_bfloat16"
+                and job.visible_gpus
+                and not compat.has_gpu_kernel("Conv2D", "bfloat16")
+            ):
+                cause = "this TensorFlow has no bfloat16 kernels for GPUs, so the model would run on the CPU"
+                job.fail(SpecError(cause, "set `runtime.precision: mixed_float16`, or use TensorFlow 2.13 or later"))
             setter.get()(job.plan.precision)
         return current_policy()
 
-    return Feature("runtime.precision", lambda plan: plan.precision, (Patch(getter, default_policy),), (setter, kept))
+    return Feature(
+        "runtime.precision",
+        lambda plan: plan.precision,
+        (Patch(getter, default_policy),),
+        (setter, kept, compat.KERNELS_OF),
+    )
 
 
 KERAS3_PRECISION = Feature(
