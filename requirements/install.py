@@ -155,10 +155,17 @@ def install_app() -> None:
     install_beside_tensorflow("-r requirements.txt\n-c constraints.txt")
 
 
+def held_for(build: str, versions: dict[str, str]) -> list[str]:
+    held = [f"{name}=={version}" for name, version in versions.items() if re.fullmatch(r"nvidia-.*-cu12", name)]
+    # Before 2.15, TensorFlow cannot be imported beside NumPy 2, and most of its wheels don't say so.
+    if re.match(r"2\.1[0-4]\.", versions[build]):
+        held.append("numpy<2")
+    return [*held, *(f"{name}<0" for name in BUILDS if name != build)]
+
+
 def install_beside_tensorflow(requirements: str, *options: str) -> None:
     build, versions = installed_build(), installed()
-    held = [f"{name}=={version}" for name, version in versions.items() if re.fullmatch(r"nvidia-.*-cu12", name)]
-    Path("held.txt").write_text("\n".join([*held, *(f"{name}<0" for name in BUILDS if name != build)]))
+    Path("held.txt").write_text("\n".join(held_for(build, versions)))
     try:
         pip_install(f"{requirements}\n{build}=={versions[build]}\n-c held.txt", *options)
     except subprocess.CalledProcessError:

@@ -19,6 +19,8 @@ HASH = f"--hash=sha256:{'0' * 64}"
 CLEAN = "tensorflow==2.19.0\npandas==2.2.3\n"
 PROJECT = "[project]\nname = 'p'\n"
 POETRY = "[tool.poetry]\nname = 'p'\n[tool.poetry.dependencies]\n"
+LOCKED = "[[package]]\nname = 'tensorflow'\nversion = "
+COMPUTED = "setup(install_requires=['pandas'] + more)"
 NEWEST = str(max(RELEASES))
 
 
@@ -66,6 +68,16 @@ def lists(files, own_base=False):
             "pyproject.toml": f"{PROJECT}[project.optional-dependencies]\nall = ['p[ml]']\nml = {CLEAN.split()}",
         },
         {"Requirements.txt": CLEAN},
+        {"requirements.txt": "tensorflow\npandas==2.2.3", "uv.lock": f"{LOCKED}'2.19.0'"},
+        {
+            "pyproject.toml": f"{PROJECT}dependencies = ['tensorflow', 'pandas==2.2.3']",
+            "uv.lock": f"""{LOCKED}'2.18.0'\nresolution-markers = ["python_full_version < '3.10'"]\n"""
+            f"""{LOCKED}'2.19.0'\nresolution-markers = ["os_name == 'nt'", "python_full_version >= '3.10'"]""",
+        },
+        {
+            "pyproject.toml": f"{POETRY}pandas = '2.2.3'\n"
+            "tensorflow = [{version = '2.15.1', python = '3.10'}, {version = '2.19.0', python = '3.11'}]"
+        },
         {"app/requirements.txt": CLEAN, "docs/requirements.txt": "sphinx", "pyproject.toml": "[tool.ruff]"},
         {"requirements-gpu.txt": CLEAN, "requirements-conda.txt": "pandas=2.2.3=py311_0"},
         {"requirements.txt": f"{CLEAN}pkg_resources==0.0.0\npyobjc-core==10"},
@@ -107,6 +119,7 @@ def test_each_way_to_write_them_gives_the_same_image(files):
         ("tensorflow\ntensorflow-addons", "2.15.1", "3.11"),
         ("tensorflow==2.17.0\ntensorflow-addons", "2.17.0", "3.11"),
         ("tensorflow-io", NEWEST, "3.11"),
+        ("tf-models-official", "2.20.0", "3.13"),
         ("tf-models-official==2.18.0", "2.18.1", "3.11"),
         ("tensorflow==2.19.0\nclick==8.1.7\ndocker==7.1.0", "2.19.0", "3.11"),
         ("opencv-python>4.10.0.84\nopencv-python<5\nsix<2\nsix<3", NEWEST, "3.13"),
@@ -169,6 +182,53 @@ def test_what_cannot_be_built_is_refused_before_anything_is_written(command, fil
     assert {str(path) for path in Path().rglob("*") if path.is_file()} == set(files)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "pin"),
+    [
+        ("setup.py", "setup(install_requires=['tensorflow==2.17.0', 'pandas'] + more)", "==2.17.0"),
+        ("setup.py", "setup(name='p', extras_require=dict(tf=['tensorflow >= 2.15, < 2.18']))", "<2.18,>=2.15"),
+        ("requirements.lock", "-e file:.\ntensorflow==2.17.0", "==2.17.0"),
+        ("constraints.txt", "tensorflow~=2.17.0\r\n".encode("utf-16"), "~=2.17.0"),
+        ("requirements-gpu.txt", "tensorflow[and-cuda]==2.17.0", "==2.17.0"),
+        ("requirements/tensorflow.txt", "tensorflow-cpu<2.18", "<2.18"),
+        ("environment.yml", "dependencies:\n- conda-forge::tensorflow=2.17", "==2.17.*"),
+        ("environment.yml", "dependencies:\n- tensorflow=2.17.0=cuda120", "==2.17.0"),
+        ("Pipfile", '[packages]\ntensorflow = "==2.17.0"', "==2.17.0"),
+        ("Pipfile.lock", '{"tensorflow": {\n"hashes": [],\n"version": "==2.17.0"}}', "==2.17.0"),
+        ("uv.lock", '[[package]]\nname = "tensorflow"\nversion = "2.17.0"', "==2.17.0"),
+    ],
+)
+def test_a_pin_that_the_build_would_not_read_stops_init_until_it_is_copied(command, name, text, pin):
+    write(**{name: text, "requirements.txt": "tensorflow>=2.15", "train.py": ""})
+    done = command("init")
+    assert (done.returncode, f"{name} asks for tensorflow{pin} " in done.stderr) == (78, True), done.stderr
+    write(**{"requirements.txt": f"tensorflow>=2.15\ntensorflow{pin}"})
+    said = command("init").stderr
+    assert ("has TensorFlow 2.17." in said, "docker compose" in said) == (True, True), said
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"constraints.txt": f"tensorflow=={NEWEST}\n# tensorflow==2.17.0\ntensorflow-hub==0.16.1\ntensorflow>=2.*"},
+        {"requirements-mac.txt": "tensorflow==2.16.1", "constraints.txt": "tensorflow==2.16.1; sys_platform=='win32'"},
+        {"requirements.txt": "tensorflow\ntensorflow==2.16.1; python_version < '3.10'"},
+        {"setup.py": "setup(description='For TensorFlow 2.0')", "environment.yml": "name: tensorflow2.10"},
+        {"requirements.txt": "tensorflow>=2.18", "environment.yml": "- tensorflow=2.10"},
+        {"requirements.txt": f"tensorflow=={NEWEST}", "environment.yml": "- tensorflow=2.17"},
+    ],
+)
+def test_a_pin_that_agrees_or_does_not_hold_stops_nothing(command, files):
+    write(**{"requirements.txt": "tensorflow"} | files)
+    assert f"has TensorFlow {NEWEST} " in command("init").stderr
+
+
+def test_numpy_2_is_kept_from_a_tensorflow_that_cannot_import_it():
+    held_for = runpy.run_path(str(ROOT / "requirements/install.py"))["held_for"]
+    versions = ("2.10.1", "2.14.0+nv23.11", "2.18.0", NEWEST)
+    assert ["numpy<2" in held_for("tensorflow", {"tensorflow": each}) for each in versions] == [1, 1, 0, 0]
+
+
 def test_hashes_cuda_pins_indexes_and_archives_reach_their_layers():
     index, git = "--extra-index-url https://example.com/simple", "git+https://example.com/a.git@v1#egg=a"
     lines = [
@@ -200,7 +260,7 @@ def test_poetrys_constraints_become_pips():
     """
     expected = ["a>=1.2.3,<2", "b>=0.2,<0.3", "c>=1.2.3,<1.3", "d>=1,<3"]
     expected += [
-        "e[x]; python_full_version < '3.12' and sys_platform == 'linux'",
+        "e[x]; python_version < '3.12' and sys_platform == 'linux'",
         "f @ git+https://example.com/f.git@v1",
     ]
     assert lists({"pyproject.toml": POETRY + table})["requirements"] == [str(Requirement(line)) for line in expected]
@@ -214,6 +274,9 @@ def test_poetrys_constraints_become_pips():
         ({"pyproject.toml": PROJECT, "src/p/a.py": ""}, []),
         ({"pyproject.toml": f"[build-system]\n{POETRY}", "src/train.py": ""}, []),
         ({"setup.py": "a = ['b']\na += c\nsetup(install_requires=a)"}, ["--deps ."]),
+        ({"setup.py": COMPUTED, "requirements.txt": "tensorflow==2.15.1\npytest"}, ["--deps ."]),
+        ({"setup.py": COMPUTED, "demo/requirements.txt": "gradio"}, ["--deps ."]),
+        ({"setup.py": "setup(install_requires=read('app', 'requirements.txt'))", "app/requirements.txt": "a"}, []),
     ],
 )
 def test_the_project_is_installed_where_it_needs_to_be(files, code):

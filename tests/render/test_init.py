@@ -1,5 +1,6 @@
 """`init` as files. tests/containers builds and runs the result."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -63,7 +64,9 @@ def test_a_bad_spec_stops_it_before_anything_is_written(command):
         ({"src/pkg/train.py": TRAINS, "tests/train.py": TRAINS}, ["-m", "pkg.train"]),
         ({"src/pkg/train.py": "print(1)", "main.py": "print('Hello')"}, ["-m", "pkg.train"]),
         ({"src/pkg/train.py": f"from net import model\n{TRAINS}", "src/pkg/net.py": ""}, ["src/pkg/train.py"]),
-        ({"model.py": "def f(): m.fit()", "scripts/train.py": "from model import f\nf()"}, ["scripts/train.py"]),
+        ({"model.py": "def f(): m.fit()", "scripts/train.py": "from model import f\nf()"}, ["-m", "scripts.train"]),
+        ({"train.py": "def go(): m.fit()", "main.py": "from train import go\ngo()"}, ["main.py"]),
+        ({"train.py": "def go(): learn()\nfire.Fire(go)", "main.py": "import flask"}, ["train.py"]),
         ({"clean.py": "scaler.fit(x)", "net.py": "import keras\ndef go(): m.fit()\nhistory = go()"}, ["net.py"]),
         ({"src/train.py": ""}, ["src/train.py"]),
         ({"pkg/__init__.py": "", "pkg/__main__.py": "main()", "pkg/net.py": "def f(): m.fit()"}, ["-m", "pkg"]),
@@ -82,10 +85,36 @@ def test_the_script_is_found(command, files, words):
 
 
 @pytest.mark.parametrize(
+    ("script", "imports", "others"),
+    [
+        ("src/train.py", "from src.data import x", ["src/__init__.py", "src/data.py"]),
+        ("src/train.py", "from .data import x", ["src/__init__.py", "src/data.py"]),
+        ("src/train.py", "from .data import x", ["src/data.py"]),
+        ("src/train.py", "import data, config", ["src/data.py", "config.py"]),
+        ("src/train.py", "import data", ["src/__init__.py", "src/data.py"]),
+        ("src/models/train.py", "from src.models.net import x", ["src/models/net.py"]),
+        ("scripts/train.py", "from seg.model import x", ["seg/__init__.py", "seg/model.py"]),
+        ("app/train.py", "from utils import x", ["app/__init__.py", "app/utils/__init__.py"]),
+        ("app/train.py", "import logging, app.logging", ["app/__init__.py", "app/logging.py"]),
+    ],
+)
+def test_the_command_can_import_the_projects_own_code(command, script, imports, others):
+    write(**{script: f"{imports}\nprint('trained')"}, **dict.fromkeys(others, "x = 1"))
+    command("init")
+    words = yaml.safe_load(Path("devices.yaml").read_text())["deploy"]["command"]
+    # As in the image.
+    environment = {} if "src/__init__.py" in others else {"PYTHONPATH": "src"}
+    done = subprocess.run([sys.executable, "-S", *words], env=environment, capture_output=True, text=True)
+    assert done.stdout == "trained\n", done.stderr
+
+
+@pytest.mark.parametrize(
     ("files", "said"),
     [
         ({"src/pkg/train.py": "def f(): m.fit()"}, "found no training script"),
         ({"model.py": "def f(): m.fit()"}, "found no training script"),
+        ({"train.py": "seed(0)\ndef f(): m.fit()", "main.py": "print('Hello')"}, "name yours under deploy.command"),
+        ({"train.py": "def f(): m.fit()", "devices.yaml": "deploy: {command: train.py}"}, "call a function in"),
         ({"train.py": "", "requirements.txt": "a @ git+ssh://git@example.com/a.git"}, "needs an SSH key"),
         ({"train.py": "", "requirements.txt": "-i https://${TOKEN}@example.com"}, "or a variable"),
         (

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tflaunch.protocol.errors import SpecError, UsageError
 from tflaunch.render.dependencies.model import Dependencies
+from tflaunch.render.dependencies.unread_pins import check_no_unread_pin
 from tflaunch.render.dependencies.versions import BASES, BUILDS, check_no_conflict, check_tensorflow, choose
 from tflaunch.render.dockerfile import VENDORED
 from tflaunch.render.wheel import TEMPLATE
@@ -46,6 +47,7 @@ def settle_base(found: Dependencies, asked: str | None, dockerfile: Path) -> Bas
         return Base(theirs, True, [notice], outdated)
     pythons = [python for python, image in BASES.items() if image == kept and not outdated]
     choice = choose(found, pythons or _pythons_by_preference(found.root))
+    check_no_unread_pin(found, choice)
     notices = [] if outdated else [f"the image has TensorFlow {choice.tensorflow} on Python {choice.python}"]
     others = [entry for entry in found.named(BUILDS, choice.python) if entry.name != "tensorflow"]
     notices += [f"for {entry} it has the package `tensorflow`, which runs with and without GPUs" for entry in others]

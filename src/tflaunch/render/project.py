@@ -23,7 +23,7 @@ from tflaunch.render.dependencies.system import COMPILER, NEEDED_BY, OPENGL, lis
 from tflaunch.render.dockerfile import VENDORED, dockerfile
 from tflaunch.render.imports import missing_imports
 from tflaunch.render.manifest import HEADER, render
-from tflaunch.render.script import USUAL_SCRIPTS, find_command
+from tflaunch.render.script import USUAL_SCRIPTS, find_command, only_defines
 from tflaunch.render.wheel import TEMPLATE, WHEEL_NAME, own_wheel
 from tflaunch.render.workload import APP, Workload
 from tflaunch.spec.document import parse
@@ -89,7 +89,8 @@ class Project:
         if self.base.outdated:
             return f"an older tflaunch made this project's image; delete {VENDORED}/ and {self.dockerfile}"
         if self._lacks_script():
-            return f"found no training script; write {self.command[0]} or name yours under deploy.command"
+            edit = "call a function in" if (self.folder / self.command[0]).exists() else "write"
+            return f"found no training script; {edit} {self.command[0]} or name yours under deploy.command"
         found = self.dependencies
         needed = [Path(DEFAULT_NAME), *found.files_read, *found.archives]
         if hidden := [path for path in needed if path not in let_in]:
@@ -116,6 +117,8 @@ class Project:
 
     def _lacks_script(self) -> bool:
         script = self.command[0].removeprefix(f"{APP}/")
+        if self.command == [USUAL_SCRIPTS[0]] and (self.folder / script).is_file():
+            return only_defines(self.folder / script)
         return script.endswith(".py") and not script.startswith("/") and not (self.folder / script).exists()
 
     def _is_theirs(self, name: str, mark: str) -> bool:

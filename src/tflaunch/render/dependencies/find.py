@@ -6,12 +6,20 @@ import contextlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from tflaunch.protocol.errors import SpecError
 from tflaunch.render.dependencies.model import Dependencies, parse_entry
-from tflaunch.render.dependencies.packages import Package, add_dependencies, add_package, read_package, read_toml
+from tflaunch.render.dependencies.packages import (
+    METADATA_FILES,
+    Package,
+    add_dependencies,
+    add_package,
+    read_package,
+    read_toml,
+)
 from tflaunch.render.dependencies.requirement_files import add_file
 from tflaunch.render.dependencies.versions import BUILDS
 
@@ -34,7 +42,10 @@ NOT_FOR_LINUX = r"py(pi)?win32|pywinpty|windows-curses|pyobjc.*|tensorflow-(meta
 def find_dependencies(root: Path) -> Dependencies:
     found = Dependencies(root)
     package = read_package(found, Path())
-    files = _matching(root, OTHER_FILES) or _matching(root, () if package and package.dependencies else NESTED_FILES)
+    nested = matching(root, NESTED_FILES)
+    if package and (package.dependencies or "dependencies" in package.dynamic):
+        nested = [path for path in nested if not package.dependencies and _package_names(root, path)]
+    files = matching(root, OTHER_FILES) or nested
     if chosen := _choose_file(root, files):
         add_file(found, chosen)
     if package:
@@ -59,8 +70,14 @@ def find_dependencies(root: Path) -> Dependencies:
     return found
 
 
-def _matching(root: Path, patterns: Iterable[str]) -> list[Path]:
+def matching(root: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path.relative_to(root) for pattern in patterns for path in root.glob(pattern)})
+
+
+def _package_names(root: Path, file: Path) -> bool:
+    """Whether the list that the project's package computes may come from this file."""
+    text = "".join(path.read_text(errors="replace") for path in map(root.joinpath, matching(root, METADATA_FILES)))
+    return all(part in text for part in file.parts)
 
 
 def _words(name: str | Path) -> list[str]:
@@ -105,7 +122,9 @@ def _add_own_package(found: Dependencies, package: Package) -> None:
     name = canonicalize_name(package.name)
     # Many a project runs without being installed, and cannot be.
     wanted = package.scripts or (name and (found.root / "src" / name.replace("-", "_")).is_dir())
-    only_a_build_knows = "dependencies" in package.dynamic and not found.requirements
+    lists = [path for path in found.files_read if path.name not in METADATA_FILES]
+    listed = found.requirements and any(_package_names(found.root, path) for path in lists)
+    only_a_build_knows = "dependencies" in package.dynamic and not listed
     # `pip freeze` writes `-e .` as the address of the project's repository.
     frozen = name in map(_named_in, found.links)
     if not any(path.partition("[")[0] == "." for path in found.packages):
@@ -147,15 +166,23 @@ def _add_extras(found: Dependencies, package: Package) -> None:
 
 
 def _add_locked_tensorflow(found: Dependencies) -> None:
-    if any(entry.is_from_requirements_file for entry in found.named(BUILDS)):
+    if any(entry.is_from_requirements_file and entry.requirement.specifier for entry in found.named(BUILDS)):
         return
     for name in [name for name in LOCKS if (found.root / name).is_file()][:1]:
         locked = read_toml(found, Path(name)).get("package", [])
         for package in ("tensorflow", "tensorflow-cpu", "keras"):
-            versions = {each.get("version") for each in locked if each.get("name") == package}
-            if len(versions) == 1:
-                found.constraints.append(parse_entry(f"{package}=={versions.pop()}", name))
+            forks = {each.get("version"): _fork_marker(each) for each in locked if each.get("name") == package}
+            if len(forks) == 1:
+                found.constraints += [parse_entry(f"{package}=={version}", name) for version in forks]
+            elif all(forks.values()):
+                found.constraints += [parse_entry(f"{package}=={version};{on}", name) for version, on in forks.items()]
         found.notices.append(f"{name} gives only TensorFlow's and Keras's versions; export it to {MAIN_FILE} for all")
+
+
+def _fork_marker(locked: dict[str, Any]) -> str:
+    """Where a lock has several versions of a package, the Pythons and systems that this one is for."""
+    markers = locked.get("resolution-markers") or [locked.get("markers")]
+    return " or ".join(f"({marker})" for marker in markers if isinstance(marker, str))
 
 
 def _check_sources(found: Dependencies, supplied: set[str]) -> None:

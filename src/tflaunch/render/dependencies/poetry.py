@@ -12,6 +12,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import NormalizedName, canonicalize_name
 from packaging.version import Version
 
+MINOR = r"\d+\.\d+"
+
 
 class Dependency(Struct):
     version: str = "*"
@@ -75,7 +77,11 @@ def _requirement(name: str, wanted: Dependency) -> str:
     if wanted.git:
         url = "@".join(filter(None, [f"git+{wanted.git}", wanted.rev or wanted.tag or wanted.branch]))
         url += f"#subdirectory={wanted.subdirectory}" * bool(wanted.subdirectory)
-    markers = [f'python_full_version {s.operator} "{s.version}"' for s in SpecifierSet(_specifier(wanted.python))]
+    # To Poetry, "3.11" is any 3.11, and not only 3.11.0.
+    markers = [
+        f'python{"" if re.fullmatch(MINOR, bound.version) else "_full"}_version {bound.operator} "{bound.version}"'
+        for bound in SpecifierSet(_specifier(wanted.python))
+    ]
     markers += [f'sys_platform == "{wanted.platform}"'] * bool(wanted.platform)
     markers += [f"({wanted.markers})"] * bool(wanted.markers)
     text = f"{name}[{','.join(wanted.extras)}]{f' @ {url}' if url else _specifier(wanted.version)}"

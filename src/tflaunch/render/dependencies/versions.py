@@ -21,8 +21,9 @@ BUILDS = (
 )
 # These work only with the TensorFlow of their own minor version.
 COMPANIONS = ("tf-keras", "tensorflow-text", "tf-models-official")
-# These get no more releases: the TensorFlows and Pythons that they serve.
-DISCONTINUED = {
+# These have no release for the newest TensorFlow or Python: the ones that they serve.
+LAGGING = {
+    "tf-models-official": ("<2.21", ""),
     "tensorflow-addons": ("<2.16", "<3.12"),
     "tensorflow-io": ("", "<3.13"),
     "tensorflow-io-gcs-filesystem": ("", "<3.13"),
@@ -92,7 +93,7 @@ def choose(found: Dependencies, pythons: Sequence[str] = tuple(BASES)) -> Choice
         found, f">={min(RELEASES)}", f"tflaunch's own images start at TensorFlow {min(RELEASES)}", OTHER_IMAGE
     )
     pins = [str(entry) for entry in found.named(DECIDING) if entry.requirement.specifier]
-    pins += [*map(str, found.named(DISCONTINUED))]
+    pins += [*map(str, found.named(LAGGING))]
     pins += [f"Python {found.python}"] * bool(found.python)
     raise SpecError(
         f"no TensorFlow from {min(RELEASES)} on, with Python 3.10 to 3.13, fits {', '.join(dict.fromkeys(pins))}",
@@ -109,11 +110,11 @@ def launcher_requirements() -> list[Entry]:
 
 def check_no_conflict(found: Dependencies, python: str = PYTHON_UNTIL_CHOSEN) -> None:
     for name, count in Counter(entry.name for entry in (*found.requirements, *found.constraints)).items():
-        if count > 1 and not _allows(entries := found.named([name], python), ">=0"):
+        if count > 1 and not allows(entries := found.named([name], python), ">=0"):
             raise SpecError(f"no version fits {' and '.join(dict.fromkeys(map(str, entries)))}", "change one of them")
     for ours in (entry for entry in launcher_requirements() if entry.applies(python)):
         for theirs in found.named([ours.name], python):
-            if not _allows([theirs], f">=0,{ours.requirement.specifier}"):
+            if not allows([theirs], f">=0,{ours.requirement.specifier}"):
                 raise SpecError(
                     f"{theirs} conflicts with tflaunch, which needs {ours.requirement} in the same image",
                     f"change it to {ours.requirement}, or remove it",
@@ -121,7 +122,7 @@ def check_no_conflict(found: Dependencies, python: str = PYTHON_UNTIL_CHOSEN) ->
 
 
 def check_tensorflow(found: Dependencies, needed: str, reason: str, fix: str) -> None:
-    if not _allows(builds := found.named(BUILDS), needed):
+    if not allows(builds := found.named(BUILDS), needed):
         raise SpecError(f"{reason}, and the project asks for {', '.join(map(str, builds))}", fix)
 
 
@@ -146,16 +147,16 @@ def _fits(found: Dependencies, release: Version, python: str) -> bool:
     pinned = any(
         bound.operator == "==" for entry in found.named(BUILDS, python) for bound in entry.requirement.specifier
     )
-    limits = [DISCONTINUED[entry.name] for entry in found.named(DISCONTINUED, python)]
+    limits = [LAGGING[entry.name] for entry in found.named(LAGGING, python)]
     return (
         all(entry.requirement.specifier.contains(release, prereleases=True) for entry in found.named(BUILDS, python))
         and _overlap([found.python, SpecifierSet(f"=={python}.*,{series.python}")])
         and all((pinned or release in SpecifierSet(upto)) and python in SpecifierSet(on) for upto, on in limits)
-        and all(_allows(found.named([name], python), needed) for name, needed in needs.items())
+        and all(allows(found.named([name], python), needed) for name, needed in needs.items())
     )
 
 
-def _allows(entries: Sequence[Entry], needed: str) -> bool:
+def allows(entries: Sequence[Entry], needed: str) -> bool:
     return _overlap([SpecifierSet(needed), *(entry.requirement.specifier for entry in entries)])
 
 
