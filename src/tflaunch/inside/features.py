@@ -34,11 +34,11 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     from tflaunch.inside.cluster import joining
     from tflaunch.inside.devices import context, presence
     from tflaunch.inside.replicas import idle, strategy
-    from tflaunch.inside.runtime import settings, shuffles, trace
+    from tflaunch.inside.runtime import log_level, settings, shuffles, trace
 
     _mention_if_untested(job, "TensorFlow", tensorflow, releases.TENSORFLOW)
     joining.claim_membership(job)
-    devices = (presence.GPU_CHECK, context.GROWTH, context.LIMITS, context.CPU_DEVICES)
+    devices = (log_level.NO_GPU_ERROR, presence.GPU_CHECK, context.GROWTH, context.LIMITS, context.CPU_DEVICES)
     strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER)
     patches.apply(job, *devices, *strategies, trace.PROFILE, shuffles.DATASETS)
     settings.configure_tensorflow(job, tensorflow)

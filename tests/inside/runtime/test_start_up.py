@@ -37,6 +37,7 @@ def test_files_held_by_cycles_are_flushed_and_real_warnings_show(cpu):
     assert finished.stdout == "None True None\n"
     assert [(cpu.dir / name).read_text() for name in ("early", "dropped", "late")] == ["kept"] * 3
     assert "did not fully read the dataset being cached" in finished.stderr
+    assert "cuInit" not in finished.stderr
     assert "optimized to use available CPU instructions" not in finished.stderr
 
 
@@ -56,7 +57,7 @@ def test_a_log_level_that_the_user_sets_stands(cpu):
         "job.py",
         "import os; os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '0'); import tensorflow as tf; tf.constant(1)",
     )
-    assert "optimized to use available CPU instructions" in cpu.tflaunch("run", "job.py").stderr
+    assert "cuInit" in cpu.tflaunch("run", "job.py").stderr
 
 
 @pytest.mark.versions
