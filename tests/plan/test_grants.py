@@ -71,3 +71,26 @@ def test_a_stated_grant_decides_and_an_index_outside_it_is_refused(machine):
     m = machine("mixed4")
     assert in_container(m, "mixed4", "1,2", "[1]", TFLAUNCH_GRANTED="1,2")["gpus"][0]["uuid"] == m.uuid(1)
     assert in_container(m, "mixed4", "2,3", "[0, 2]") == 69
+
+
+@pytest.mark.parametrize(("broken", "gpus", "cards"), [(1, "{count: all, exclude: [2]}", [3]), (2, "[3, 1]", [3, 1])])
+def test_a_lost_card_does_not_change_what_the_other_indices_mean(machine, broken, gpus, cards):
+    m = machine("mixed4")
+    m.fail("nvmlDeviceGetHandleByIndex", 15, broken)
+    planned = in_container(m, "mixed4", "1,2,3", gpus)
+    assert [gpu["uuid"] for gpu in planned["gpus"]] == list(map(m.uuid, cards))
+
+
+@pytest.mark.parametrize(("rank", "card"), [(0, 1), (1, 2)])
+def test_the_workers_of_a_cluster_read_one_list_alike(machine, rank, card):
+    m = machine("mixed4")
+    config = {"cluster": {"worker": ["localhost:1", "localhost:2"]}, "task": {"type": "worker", "index": rank}}
+    planned = in_container(m, "mixed4", "1,2", "[1, 2]\nworkers: 2", TF_CONFIG=json.dumps(config))
+    assert ([gpu["uuid"] for gpu in planned["gpus"]], planned["warnings"]) == ([m.uuid(card)], [])
+
+
+def test_two_variables_that_name_different_cards_are_no_reason_to_use_the_cpu(machine):
+    dgx = machine("dgx8")
+    status, message = refusal(dgx, "", NVIDIA_VISIBLE_DEVICES=dgx.uuid(6), CUDA_VISIBLE_DEVICES="0")
+    assert (status, "hidden by CUDA_VISIBLE_DEVICES" in message) == (69, True)
+    assert plan(dgx, "", NVIDIA_VISIBLE_DEVICES=dgx.uuid(6), CUDA_VISIBLE_DEVICES="")["gpus"] == []

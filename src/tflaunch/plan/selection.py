@@ -126,7 +126,10 @@ class Selection:
     def _as_host_ids(self, ids: Sequence[str], where: str) -> Sequence[str]:
         """Where the host's indices were learnt, indices that are all among the container's own still mean those."""
         host_labels, indices = self.reach.host_labels, [entry for entry in ids if entry[0].isdigit()]
-        if not all(entry in host_labels for entry in indices):
+        # `ids` may be one worker's share of a list that is the host's as a whole.
+        whole = {entry for entry in self.wanted.device_ids if entry[0].isdigit()}
+        judged = whole if whole <= set(host_labels.values()) else indices
+        if not all(entry in host_labels for entry in judged):
             return ids
         if moved := [entry for entry in indices if host_labels[entry] != entry]:
             self.warnings.append(

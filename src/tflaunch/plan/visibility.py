@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from tflaunch.host.model import Gpu, Host
 from tflaunch.protocol.errors import GpuUnavailable
 from tflaunch.protocol.handoff import VISIBLE_VARIABLE, cards_within, read_handoff
+
+NOT_REQUESTED = "not in NVIDIA_VISIBLE_DEVICES"
 
 
 class Reach(Struct):
@@ -23,7 +25,7 @@ class Reach(Struct):
     notices: list[str] = []
     # Where the host's indices were learnt from the machine: the host's label for each of the container's own.
     host_labels: dict[str, str] = {}
-    # NVIDIA_VISIBLE_DEVICES names only cards that are not here.
+    # NVIDIA_VISIBLE_DEVICES names only cards that are not here, or not those of CUDA_VISIBLE_DEVICES.
     grant_is_absent: bool = False
 
     def keep_only(self, kept: Sequence[Gpu], reason: str) -> None:
@@ -42,6 +44,7 @@ def find_reach(host: Host, environ: Mapping[str, str]) -> Reach:
         reach.keep_only(kept, "outside the enclosing tflaunch run")
     elif value is not None:
         kept = cuda_visible(value, reach.host.gpus)
+        reach.grant_is_absent |= {reach.outside.get(device.label) for device in kept} == {NOT_REQUESTED}
         reach.keep_only(kept, f"hidden by {VISIBLE_VARIABLE}={value!r}")
         unlike = len({gpu.name for gpu in host.gpus if gpu.name}) > 1
         if unlike and kept and "-" not in value and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
@@ -81,13 +84,13 @@ def apply_grant(host: Host, environ: Mapping[str, str]) -> Reach:
     stated, request = (environ.get(name, "").strip() for name in ("TFLAUNCH_GRANTED", "NVIDIA_VISIBLE_DEVICES"))
     reach = _by_grant(host, stated, _ids_in(stated or request))
     unchanged = [gpu.index for gpu in reach.host.gpus] == [gpu.index for gpu in host.gpus]
-    if reach.local_indices and unchanged and all(gpu.host_index is not None for gpu in host.gpus):
-        reach = _with_host_indices(reach)
+    if reach.local_indices and unchanged and (indices := _host_indices(host.gpus)):
+        reach = _with_host_indices(reach, indices)
     ids = _ids_in(request)
     # A privileged pod sees every card of its node, and only this variable says which are its own.
     if any(entry.startswith(("GPU-", "MIG-")) for entry in ids) and "all" not in ids:
         named = [device for entry in ids for device in named_by(entry, reach.host)]
-        reach.keep_only(named, "not in NVIDIA_VISIBLE_DEVICES")
+        reach.keep_only(named, NOT_REQUESTED)
         reach.grant_is_absent = not named
     return reach
 
@@ -101,12 +104,23 @@ def named_by(entry: str, host: Host) -> list[Gpu]:
     return [device for device in host.devices if device.label == entry] or with_uuid(entry, host.devices)
 
 
-def _with_host_indices(reach: Reach) -> Reach:
-    def moved(index_of: Callable[[int, Gpu], int]) -> Host:
-        gpus = [_renumbered(gpu, index_of(place, gpu)) for place, gpu in enumerate(reach.host.gpus)]
-        return replace(reach.host, gpus=tuple(gpus))
+def _host_indices(gpus: Sequence[Gpu]) -> list[int] | None:
+    """A broken card may not tell its bus. It is put next to one that does, so that the others keep their indices."""
+    known = {place: gpu.host_index for place, gpu in enumerate(gpus) if gpu.host_index is not None}
+    if not known or any(gpu.host_index is None and not gpu.fault for gpu in gpus):
+        return None
+    indices = []
+    for place in range(len(gpus)):
+        _, nearest = min((abs(other - place), other) for other in known)
+        indices.append(known[nearest] + place - nearest)
+    return indices if len(set(indices)) == len(indices) and min(indices) >= 0 else None
 
-    own, host = moved(lambda place, _: place), moved(lambda _, gpu: gpu.host_index or 0)
+
+def _with_host_indices(reach: Reach, indices: Sequence[int]) -> Reach:
+    def moved(to: Sequence[int]) -> Host:
+        return replace(reach.host, gpus=tuple(map(_renumbered, reach.host.gpus, to)))
+
+    own, host = moved(range(len(indices))), moved(indices)
     devices = list(zip(reach.host.devices, own.devices, host.devices, strict=True))
     return Reach(
         host,
