@@ -163,3 +163,22 @@ def test_among_and_exclude_refuse_with_the_reason(machine, host, gpus, status, s
 def test_a_card_that_is_listed_and_absent_gets_a_warning(machine):
     [warning] = plan(machine("dgx8"), "gpus: {exclude: [9]}")["warnings"]
     assert warning.endswith("gpus.exclude: there is no GPU 9 here")
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "status", "warnings"),
+    [("count: 1", "idle", 75, 0), ("exclusive: true", "idle", 75, 1), ("count: 1", "exclusive", 0, 1),
+     ("exclusive: true", "exclusive", 0, 1)],
+)  # fmt: skip
+def test_a_nested_run_looks_for_other_programs_unless_the_outer_one_has(machine, outer, inner, status, warnings):
+    m = machine([card(0, used=40000)])
+    nested = ("tflaunch", "run", "-q", "--set", f"gpus={{{outer}}}", "--")
+    done = m.run(*nested, "tflaunch", "run", "-q", "--set", f"gpus.{inner}=true", "--", "true")
+    assert (done.returncode, done.stderr.count("binds only tflaunch jobs")) == (status, warnings)
+
+
+def test_an_idle_job_is_warned_where_the_driver_tells_nothing(machine):
+    m = machine([card(0, used=40000)])
+    m.fail("nvmlDeviceGetMemoryInfo", 3)
+    [warning] = plan(m, IDLE, NVIDIA_VISIBLE_DEVICES="void")["warnings"]
+    assert "may not be idle" in warning

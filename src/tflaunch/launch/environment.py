@@ -26,6 +26,8 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
         split=plan.memory.split,
         growth=plan.memory.growth,
         fallback_to_cpu=bool(spec.gpus and spec.gpus.fallback == "cpu"),
+        exclusive=bool(spec.gpus and spec.gpus.exclusive),
+        idle=bool(spec.gpus and spec.gpus.idle),
         strategy=plan.strategy,
         strategy_named=spec.strategy.kind != "auto",
         scope=spec.strategy.scope,

@@ -30,3 +30,8 @@ def other_users(gpu: Gpu) -> str | None:
         return ", ".join(computing)
     unlisted = unlisted_mib(gpu)
     return f"a process that the driver does not list ({unlisted} MiB)" if unlisted else None
+
+
+def use_is_unknown(gpu: Gpu, in_container: bool) -> bool:
+    """As on a GB10, which has no memory figures, in a container, where an empty list of processes proves nothing."""
+    return gpu.memory_free_mib is None and (gpu.processes is None or in_container)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tflaunch.host.model import Gpu, Host
 from tflaunch.plan import filters, memory
-from tflaunch.plan.neighbours import other_users
+from tflaunch.plan.neighbours import other_users, use_is_unknown
 from tflaunch.plan.sharing import Busy, Sharing
 from tflaunch.plan.topology import best_cards
 from tflaunch.plan.visibility import Reach, listing, named_by
@@ -39,7 +39,7 @@ class Selection:
     def __init__(self, loaded: LoadedSpec, reach: Reach, kept: Sequence[str], outer: Handoff | None) -> None:
         self.loaded = loaded
         self.wanted = loaded.spec.gpus or Gpus(count="all")
-        if outer:  # The enclosing job has these cards already, and its own processes may be on them.
+        if outer and outer.idle:  # The enclosing job found these cards idle, and its own processes may be on them.
             self.wanted = replace(self.wanted, idle=False)
         self.reach = reach
         self.host = reach.host
@@ -108,6 +108,8 @@ class Selection:
                 self.warnings.append(
                     f"{gpu.title} is in use by {users}, as `exclusive` binds only tflaunch jobs; {fix}"
                 )
+            elif self.wanted.idle and use_is_unknown(gpu, self.host.in_container):
+                self.warnings.append(f"{gpu.title} may not be idle: the driver tells neither its memory nor its users")
         for caution in dict.fromkeys(gpu.caution for gpu in chosen if gpu.caution):
             labels = ", ".join(gpu.label for gpu in chosen if gpu.caution == caution)
             self.warnings.append(f"GPU {labels}: {caution.cause}\n  fix: {caution.fix}")
@@ -120,7 +122,8 @@ class Selection:
 
     def _intruders(self, gpu: Gpu) -> str | None:
         """The programs without a lease that use a card which this job wants to itself."""
-        wants_it_alone = (self.wanted.exclusive or self.wanted.idle) and not self.outer
+        outer_has_looked = self.outer and (self.outer.exclusive or self.outer.idle)
+        wants_it_alone = (self.wanted.exclusive or self.wanted.idle) and not outer_has_looked
         return other_users(gpu) if wants_it_alone and not self.sharing.holders[gpu.uuid] else None
 
     def _as_host_ids(self, ids: Sequence[str], where: str) -> Sequence[str]:

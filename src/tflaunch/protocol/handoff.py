@@ -22,6 +22,9 @@ class Handoff(NamedTuple):
     split: int = 1
     growth: bool = True
     fallback_to_cpu: bool = False
+    # What the job asked of its GPUs, so that a nested run need not ask again.
+    exclusive: bool = False
+    idle: bool = False
     strategy: str = "none"
     strategy_named: bool = False
     scope: str = "fit"
