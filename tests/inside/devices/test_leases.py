@@ -79,3 +79,27 @@ def test_the_resource_tracker_does_not_keep_it(machine):
         os.system(f"ls -l /proc/{resource_tracker._resource_tracker._pid}/fd/ /proc/{os.getpid()}/fd/")
     """
     assert m.tflaunch("run", m.write("job.py", script), env=with_spec(alone(1))).stdout.count(".lease") == 1
+
+
+def test_a_fork_server_that_is_slow_to_end_does_not_keep_it(machine):
+    m = machine([card(0)])
+    heavy = """
+        import atexit, os, time
+        server = os.getpid()
+        atexit.register(lambda: os.getpid() == server and (print("ending", flush=True) or time.sleep(240)))
+    """
+    m.write("heavy.py", heavy)
+    script = """
+        import multiprocessing
+        if __name__ == "__main__":
+            multiprocessing.set_start_method("forkserver")
+            multiprocessing.set_forkserver_preload(["heavy"])
+            multiprocessing.Process(target=int).start()
+    """
+    m.write("job.py", script)
+    job = m.start("run", "-q", "job.py", env=with_spec(alone(1)), start_new_session=True)
+    try:
+        assert (job.stdout.readline(), job.wait()) == ("ending\n", 0)
+        assert attempt(m, alone(1)).returncode == 0
+    finally:
+        os.killpg(job.pid, signal.SIGKILL)

@@ -15,6 +15,7 @@ def pass_to_children(job: Job) -> None:
     # subprocess, multiprocessing and joblib all start programs through this module, and close every other descriptor.
     job.imports.after("_posixsubprocess", _patch_fork_exec)
     job.imports.after("subprocess", _patch_subprocess)
+    job.imports.after("multiprocessing.forkserver", _patch_fork_server)
 
 
 def _patch_fork_exec(module: ModuleType) -> None:
@@ -26,6 +27,19 @@ def _patch_subprocess(subprocess: ModuleType) -> None:
 
     # Python 3.11 keeps a reference of its own, and 3.13 can close descriptors through posix_spawn instead.
     vars(subprocess).update(_fork_exec=_posixsubprocess.fork_exec, _HAVE_POSIX_SPAWN_CLOSEFROM=False)
+
+
+def _patch_fork_server(forkserver: ModuleType) -> None:
+    vars(forkserver)["main"] = functools.partial(_serve_forks, forkserver.main)
+
+
+def _serve_forks(serve: Callable[..., None], *args: object, **kwargs: object) -> None:
+    """The server outlives its last client by as long as its modules take to unload, and must not hold a GPU then."""
+    try:
+        serve(*args, **kwargs)
+    finally:
+        for descriptor in open_leases():
+            os.close(descriptor)
 
 
 def _fork_exec(
