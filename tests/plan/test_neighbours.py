@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 from pathlib import Path
 
@@ -182,3 +183,10 @@ def test_an_idle_job_is_warned_where_the_driver_tells_nothing(machine):
     m.fail("nvmlDeviceGetMemoryInfo", 3)
     [warning] = plan(m, IDLE, NVIDIA_VISIBLE_DEVICES="void")["warnings"]
     assert "may not be idle" in warning
+
+
+def test_a_driver_that_fails_to_tell_its_reserve_has_a_healthy_card(machine):
+    m = machine([card(0)])
+    done = m.tflaunch("devices", "--json", env={"FAKEGPU_DRIVER": "516.59"})
+    [gpu] = json.loads(done.stdout)["gpus"]
+    assert (gpu["fault"], gpu["memory_total_mib"], gpu["memory_reserved_mib"]) == (None, 81920, None)

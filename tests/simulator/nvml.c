@@ -117,6 +117,7 @@ int nvmlDeviceGetMemoryInfo(Gpu *g, unsigned long long *m) { /* total, free, use
 }
 int nvmlDeviceGetMemoryInfo_v2(Gpu *g, unsigned long long *m) { /* version, total, reserved, free, used */
   REFUSED_IF(atoi(driver_version()) < FIRST_DRIVER_WITH_MEMORY_V2, FUNCTION_NOT_FOUND);
+  REFUSED_IF(!strcmp(driver_version(), "516.59"), 999); /* as reported of this driver under WSL2 */
   REFUSED_IF((unsigned)m[0] != MEMORY_V2, ARGUMENT_VERSION_MISMATCH);
   int status = nvmlDeviceGetMemoryInfo(g, m + 2);
   m[1] = m[2], m[2] = g->reserved_mib * MIB, m[4] -= m[2];

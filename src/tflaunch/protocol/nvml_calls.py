@@ -122,10 +122,12 @@ def utilization(device: c_void_p) -> int:
 def memory(device: c_void_p) -> Memory:
     # The first field holds the structure's version and size.
     fields = (c_ulonglong * 5)(2 << 24 | 40)
-    optional(_call, "DeviceGetMemoryInfo_v2", device, fields)
-    if fields[1]:
-        _, total, reserved, free, used = fields
-        return Memory(total // MIB, free // MIB, (used + reserved) // MIB, reserved // MIB)
+    # Under WSL2 it may fail with "unknown error". If the card is really broken, the older call says so too.
+    with contextlib.suppress(NvmlError):
+        _call("DeviceGetMemoryInfo_v2", device, fields)
+        # NVIDIA's header and its drivers disagree on whether `used` includes the reserve.
+        _, total, reserved, free, _ = fields
+        return Memory(total // MIB, free // MIB, (total - free) // MIB, reserved // MIB)
     _call("DeviceGetMemoryInfo", device, fields)
     total, free, used = (size // MIB for size in fields[:3])
     return Memory(total, free, used, None)
