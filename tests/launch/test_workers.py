@@ -213,7 +213,7 @@ def test_unseeded_workers_see_each_row_once_and_end_alike_behind_a_proxy(cpu):
 
 @pytest.mark.slow
 @pytest.mark.versions(keras3=True)
-def test_a_scripts_own_multi_worker_strategy_gets_keras_mended(cpu):
+def test_a_scripts_own_multi_worker_strategy_gets_keras_mended(cpu, release):
     script = """
         import keras, numpy as np, tensorflow as tf
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
@@ -227,7 +227,10 @@ def test_a_scripts_own_multi_worker_strategy_gets_keras_mended(cpu):
     """
     finished = cpu.tflaunch("run", "--set", "workers=2", cpu.write("job.py", script))
     assert finished.returncode == 0, finished.stderr
-    assert sorted(finished.stdout.splitlines()) == [f"[worker {rank}] 2 1.0 [1.0] [1.0]" for rank in (0, 1)]
+    sums_gradients = release.keras_release < (3, 8)
+    assert ("each gradient 2 times too large" in finished.stderr) == sums_gradients
+    result = "2 2.0 [1.0] [3.0]" if sums_gradients else "2 1.0 [1.0] [1.0]"
+    assert sorted(finished.stdout.splitlines()) == [f"[worker {rank}] {result}" for rank in (0, 1)]
     assert (cpu.dir / "0.npy").read_bytes() != (cpu.dir / "1.npy").read_bytes()
 
 

@@ -50,19 +50,21 @@ UNTESTED_FIT = _undistributed(keras3.LOOPS[Mode.TRAIN], "keras")
 
 def _fit_in_a_scope(job: Job, fit: Callable[[Model], Nest], model: Model) -> Nest:
     strategy = model.distribute_strategy
-    if strategy is job.strategies.planned and (replicas := strategy.num_replicas_in_sync) > 1:
+    # Under a script's own multi-worker strategy, it is tflaunch's fix that lets this fit run at all.
+    is_ours = strategy is job.strategies.planned or compat.is_multi_worker(strategy)
+    if is_ours and (replicas := strategy.num_replicas_in_sync) > 1:
         cause = (
             f"{script_place()}: in a strategy's scope, Keras before 3.8 makes each gradient {replicas} times too large"
         )
         if job.strategies.stage is PlannedStrategy.ENTERED:
             job.fail(SpecError(cause, "take `scope: script` out of the spec, or upgrade Keras"))
-        job.notice(f"warning: {cause}; build the model outside the scope, or upgrade Keras", "summed gradients")
+        job.notice(f"warning: {cause}; upgrade Keras, or take the strategy out of the script", "summed gradients")
     return fit(model)
 
 
 SUMMED_GRADIENTS = Feature(
     "noticing that Keras sums the replicas' gradients",
-    lambda plan: plan.strategy != "none" and keras3.sums_gradients_in_a_scope(),
+    lambda plan: (plan.strategy != "none" or plan.peers) and keras3.sums_gradients_in_a_scope(),
     (Patch(keras3.LOOPS[Mode.TRAIN], _fit_in_a_scope),),
 )
 
