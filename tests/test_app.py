@@ -32,12 +32,14 @@ def test_every_example_has_a_test():
     assert {f"test_{folder.name}" for folder in EXAMPLES.iterdir()} <= globals().keys()
 
 
+@pytest.mark.slow
 def test_one_gpu(machine):
     mixed = machine("mixed4")
     assert re.fullmatch(r"/physical_device:GPU:0 NVIDIA A100\S+\n.*GPU:0\n", example(mixed, "one_gpu").stdout)
     assert mixed.contexts() == {2}
 
 
+@pytest.mark.slow
 def test_mirrored(machine):
     mixed = machine("mixed4")
     planned = mixed.tflaunch("plan", EXAMPLES / "mirrored/main.py").stdout
@@ -48,12 +50,14 @@ def test_mirrored(machine):
     assert "fit runs on 2 replicas" in finished.stderr
 
 
+@pytest.mark.slow
 def test_memory_limit(machine):
     mixed = machine("mixed4")
     assert example(mixed, "memory_limit").stdout == "64 MiB fits\n3200 MiB does not fit\n"
     assert 64 <= mixed.taken_mib(2) <= 3072
 
 
+@pytest.mark.slow
 def test_placed_layers(machine):
     mixed = machine("mixed4")
     # On the simulated driver it gets as far as its first kernel.
@@ -62,18 +66,21 @@ def test_placed_layers(machine):
     assert example(mixed, "placed_layers", "--gpus", "none").stdout.endswith("output of shape (4, 2)\n")
 
 
+@pytest.mark.slow
 def test_prefetch(machine):
     mixed = machine("mixed4")
     assert re.fullmatch(r"(\(32,\) on \S+GPU:0\n){2}", example(mixed, "prefetch").stdout)
     assert mixed.taken_mib(2) > 0
 
 
+@pytest.mark.slow
 def test_v1_session(machine):
     mixed = machine("mixed4")
     lines = example(mixed, "v1_session").stdout.splitlines()
     assert (lines[0], lines[-1], mixed.contexts()) == ("[1. 2. 3.]", "GPU 1024 MiB", {2})
 
 
+@pytest.mark.slow
 def test_cpu_fallback(cpu):
     finished = example(cpu, "cpu_fallback")
     assert finished.stdout.endswith("CPU:0\n")

@@ -143,6 +143,7 @@ def deep_findings(findings):
     return [(finding["level"], finding["code"]) for finding in findings if finding["topic"] == "deep"]
 
 
+@pytest.mark.slow
 def test_deep_computes_the_known_answers_on_logical_cpus(bench):
     b = bench(None)
     b.spec("{gpus: none, workers: 2, report: {dir: record}, env: {NOTE: 'é $x'}}")
@@ -153,6 +154,7 @@ def test_deep_computes_the_known_answers_on_logical_cpus(bench):
     assert not (b.m.dir / "record").exists()
 
 
+@pytest.mark.slow
 def test_deep_tells_a_wrong_answer_from_a_failure_and_a_crash(bench):
     b = bench(None)
     # Stands in for faulty kernels: it spoils TensorFlow just before the first computation.
@@ -183,6 +185,7 @@ def test_deep_tells_a_wrong_answer_from_a_failure_and_a_crash(bench):
     assert b.status == 69
 
 
+@pytest.mark.slow
 def test_deep_fails_on_a_card_that_runs_no_kernels_and_keeps_to_the_spec(bench):
     b = bench("mixed4")
     b.spec("{gpus: [2], memory: {limit: 512MiB}}")

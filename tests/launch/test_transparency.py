@@ -149,6 +149,7 @@ def test_the_launcher_imports_nothing_slow(machine):
     assert not imported & {"tensorflow", "keras", "numpy", "docker", "rich"}
 
 
+@pytest.mark.slow
 def test_an_interpreter_without_tflaunch_keeps_the_limit(machine):
     mixed = machine("mixed4")
     assert mixed.run("python", "-m", "venv", "--without-pip", "other").returncode == 0

@@ -193,6 +193,7 @@ def test_a_missing_chief_is_named(cpu):
 
 
 @pytest.mark.versions(keras3=True)
+@pytest.mark.slow
 def test_unseeded_workers_see_each_row_once_and_end_alike_behind_a_proxy(cpu):
     dead_proxy = f"http://{free_addresses(1)[0]}"
     proxies = {"http_proxy": dead_proxy, "https_proxy": dead_proxy, "no_proxy": None}

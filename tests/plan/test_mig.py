@@ -39,6 +39,7 @@ def test_cuda_sees_the_slice_that_the_spec_names_or_else_a_whole_card(machine, s
     assert result.stdout.split() == [m.uuid(label)[4:]]
 
 
+@pytest.mark.slow
 def test_the_slice_is_queried_as_its_parent_refuses_and_tensorflow_keeps_to_a_share_of_it(machine):
     m = machine("mig3")
     m.write("devices.yaml", "{gpus: {mig: 1g.10gb, min_free_memory: 4GiB}, memory: {limit: 25%, growth: false}}")

@@ -43,6 +43,7 @@ def finish(job):
 
 
 @pytest.mark.versions(gpus=True, sample=True)
+@pytest.mark.slow
 def test_the_record_has_what_is_needed_to_repeat_a_tensorflow_run(machine):
     m = machine("mixed4")
     m.write("devices.yaml", "{gpus: [2], report: {dir: out}, profiles: {ci: {runtime: {seed: 7}}}}")

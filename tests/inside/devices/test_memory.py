@@ -48,6 +48,7 @@ def test_index_0_is_nvidia_smis_and_growth_is_the_default(machine, release):
         assert [line for line in finished.stderr.splitlines() if not line.startswith("tflaunch: ")] == []
 
 
+@pytest.mark.slow
 def test_cards_keep_the_order_given(machine):
     mixed = machine("mixed4")
     run(mixed, "gpus: [2, 0]", "use('/GPU:0', 100), use('/GPU:1', 4)")
@@ -55,6 +56,7 @@ def test_cards_keep_the_order_given(machine):
     assert mixed.taken_mib(0) < 100 <= mixed.taken_mib(2)
 
 
+@pytest.mark.slow
 def test_the_usual_growth_loop_works_under_a_limit(machine):
     mixed = machine("mixed4")
     body = """
@@ -87,6 +89,7 @@ def test_split_makes_logical_devices_with_a_reducer_that_can_join_them(machine):
 
 
 @pytest.mark.parametrize(("own", "taken"), [([1024], 1024), ([8192], 3072), ([4096, 4096], 3072)])
+@pytest.mark.slow
 def test_the_lower_of_the_scripts_limit_and_the_specs_holds(machine, own, taken):
     mixed = machine("mixed4")
     body = f"""
@@ -109,12 +112,14 @@ def test_the_lower_of_the_scripts_limit_and_the_specs_holds(machine, own, taken)
     ],
     ids=["is_gpu_available", "session", "grappler", "server"],
 )
+@pytest.mark.slow
 def test_other_ways_of_opening_the_gpu_keep_the_limit(machine, opener):
     mixed = machine("mixed4")
     run(mixed, FIXED_LIMIT, f"{opener}\nuse()")
     assert mixed.taken_mib(2) == 3072
 
 
+@pytest.mark.slow
 def test_the_script_cannot_turn_growth_off(machine):
     mixed = machine("mixed4")
     body = """
@@ -126,6 +131,7 @@ def test_the_script_cannot_turn_growth_off(machine):
     assert mixed.taken_mib(2) <= 16
 
 
+@pytest.mark.slow
 def test_with_growth_off_a_script_can_try_it_and_is_told_when_it_is_too_late(machine):
     mixed = machine("mixed4")
     body = """
@@ -149,6 +155,7 @@ def test_with_growth_off_a_script_can_try_it_and_is_told_when_it_is_too_late(mac
     assert mixed.taken_mib(0) > 10_000
 
 
+@pytest.mark.slow
 def test_the_scripts_variables_may_turn_growth_on_but_not_escape_the_limit(machine):
     mixed = machine("mixed4")
     before = "import os; os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH='true', TF_GPU_ALLOCATOR='cuda_malloc')"
@@ -163,6 +170,7 @@ def test_the_scripts_variables_may_turn_growth_on_but_not_escape_the_limit(machi
 
 
 @pytest.mark.versions(gpus=True, sample=True)
+@pytest.mark.slow
 def test_the_scripts_own_visibility_counts_within_the_grant(machine):
     dgx = machine("dgx8")
     before = """
@@ -175,6 +183,7 @@ def test_the_scripts_own_visibility_counts_within_the_grant(machine):
     assert dgx.contexts() == {4}
 
 
+@pytest.mark.slow
 def test_set_visible_devices_narrows_and_the_limit_follows_the_card(machine, release):
     mixed = machine("mixed4")
     body = "tf.config.set_visible_devices(tf.config.list_physical_devices('GPU')[1], 'GPU'); use()"
@@ -184,6 +193,7 @@ def test_set_visible_devices_narrows_and_the_limit_follows_the_card(machine, rel
     assert (mixed.contexts(), mixed.taken_mib(0), mixed.taken_mib(2)) == (opened, 1536, 0)
 
 
+@pytest.mark.slow
 def test_the_script_may_narrow_to_nothing(machine):
     mixed = machine("mixed4")
     before = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '-1'"
@@ -192,6 +202,7 @@ def test_the_script_may_narrow_to_nothing(machine):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_child_uses_the_gpu_under_the_limit(machine, method):
     mixed = machine("mixed4")
     body = f"""
@@ -207,6 +218,7 @@ def test_a_child_uses_the_gpu_under_the_limit(machine, method):
 
 
 @pytest.mark.versions(older=False)
+@pytest.mark.slow
 def test_a_nested_run_cannot_widen_the_limit_or_the_cards(machine):
     mixed = machine("mixed4")
     mixed.write("devices.yaml", FIXED_LIMIT)
@@ -218,6 +230,7 @@ def test_a_nested_run_cannot_widen_the_limit_or_the_cards(machine):
 
 
 @pytest.mark.versions(older=False)
+@pytest.mark.slow
 def test_no_except_swallows_a_gpu_that_cuda_cannot_start(machine):
     mixed = machine("mixed4")
     mixed.fail("cuInit", 999)
@@ -237,6 +250,7 @@ def test_a_pool_does_not_hang_when_its_workers_have_no_gpu(machine):
     assert mixed.tflaunch("run", "--gpus", "count=1", "job.py").returncode == 69
 
 
+@pytest.mark.slow
 def test_fallback_also_covers_a_failure_found_inside(machine):
     mixed = machine("mixed4")
     mixed.fail("cuInit", 999)
@@ -246,6 +260,7 @@ def test_fallback_also_covers_a_failure_found_inside(machine):
 
 
 @pytest.mark.versions(older=False)
+@pytest.mark.slow
 def test_configure_applies_a_spec_and_raises_instead_of_exiting(machine):
     mixed = machine("mixed4")
     body = """

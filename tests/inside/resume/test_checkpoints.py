@@ -44,6 +44,7 @@ def test_an_older_keras_resumes_exactly(cpu, uninterrupted):
     assert (steps(finished)[0], learnt(finished)) == ("second 1 0", uninterrupted)
 
 
+@pytest.mark.slow
 def test_sigterm_and_then_sigkill_during_a_save(cpu, uninterrupted):
     assert stop_at(cpu, "second 1 2") == 143
     killed = cpu.tflaunch(*SAVING, JOB, "--die-in-save", "2")
@@ -85,10 +86,11 @@ def from_the_future(path):
             ["--units", "6"],
             "a different model: number 0 of its variables is float32[4, 5], and here float32[4, 6]",
         ),
-        pytest.param(cut_short, [], "cannot be read", marks=pytest.mark.slow),
-        pytest.param(from_the_future, [], "format version 99", marks=pytest.mark.slow),
+        (cut_short, [], "cannot be read"),
+        (from_the_future, [], "format version 99"),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(cpu, damage, arguments, said):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
     if damage:
@@ -248,11 +250,12 @@ def test_several_replicas_resume(machine, setting):
 
 
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments(machine):
+@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.full)])
+def test_kills_at_random_moments(machine, kills):
     arguments = [JOB, "--epochs", "60"]
     expected = learnt(machine(None).run("python", *arguments))
     cpu, chance = machine(None), random.Random(1)
-    for kill in range(20):
+    for kill in range(kills):
         job = cpu.start(*SAVING, *arguments)
         assert "tflaunch" in job.stderr.readline()
         # No line at all puts the kill in the start or the replay; four lines are an epoch.
@@ -264,5 +267,5 @@ def test_twenty_kills_at_random_moments(machine):
         job.send_signal(number)
         assert job.wait(20) in (128 + number, -number)
     finished = cpu.tflaunch(*SAVING, *arguments)
-    assert 0 < len(steps(finished)) < 60 * 4 - 20
+    assert 0 < len(steps(finished)) < 60 * 4 - kills
     assert learnt(finished) == expected

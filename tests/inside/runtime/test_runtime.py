@@ -24,6 +24,7 @@ print(sorted(seen)[0], model.get_weights()[0].item())
 
 
 @pytest.mark.versions(sample=True)
+@pytest.mark.slow
 def test_settings_reach_tensorflow_and_keras(cpu):
     spec = """
         runtime: {seed: 7, precision: mixed_bfloat16, threads: 3, cpu_devices: 2, deterministic: true,
@@ -80,6 +81,7 @@ def test_settings_reach_tensorflow_and_keras(cpu):
         ("{scope: script}", True, "MirroredStrategy 2"),
     ],
 )
+@pytest.mark.slow
 def test_a_plain_fit_runs_under_the_strategy(cpu, strategy, from_the_start, in_fit, release):
     cpu.write("devices.yaml", f"strategy: {strategy}\nruntime: {{cpu_devices: 2}}")
     finished = cpu.tflaunch("run", cpu.write("job.py", FIT))
@@ -91,6 +93,7 @@ def test_a_plain_fit_runs_under_the_strategy(cpu, strategy, from_the_start, in_f
 
 
 @pytest.mark.versions(gpus=True)
+@pytest.mark.slow
 def test_under_a_script_scope_late_device_set_up_is_ignored_with_a_notice(machine):
     mixed = machine("mixed4")
     mixed.write("devices.yaml", "gpus: [2, 3]\nstrategy: {scope: script}")
@@ -107,6 +110,7 @@ def test_under_a_script_scope_late_device_set_up_is_ignored_with_a_notice(machin
     assert mixed.contexts() == {2, 3}
 
 
+@pytest.mark.slow
 def test_tf_keras_trains_under_the_jobs_strategy(cpu):
     script = """
         import numpy as np, tf_keras, tflaunch
@@ -123,6 +127,7 @@ def test_tf_keras_trains_under_the_jobs_strategy(cpu):
 
 @pytest.mark.versions(keras3=True, gpus=True)
 @pytest.mark.parametrize("spec", ["gpus: [1, 2]\nstrategy: {all_reduce: copy}", "gpus: [1]\nmemory: {split: 2}"])
+@pytest.mark.slow
 def test_fit_puts_a_replica_on_each_simulated_gpu_though_keras_defaults_to_xla_there(machine, spec):
     script = """
         import keras, numpy as np
@@ -166,6 +171,7 @@ def test_a_pools_workers_are_not_given_the_seed(cpu):
     assert cpu.tflaunch("run", "--set", "runtime.seed=7", cpu.write("job.py", script)).stdout == "True False\n"
 
 
+@pytest.mark.slow
 def test_a_script_that_narrows_the_job_to_one_device_has_no_strategy(machine):
     mixed = machine("mixed4")
     finished = mixed.tflaunch("run", "--gpus", "2,3", mixed.write("job.py", FIT))

@@ -13,6 +13,7 @@ print(tf.function(lambda x: tf.tanh(x) * 2 + 1, jit_compile=True)(tf.zeros(3)).n
 """
 
 
+@pytest.mark.slow
 def test_files_held_by_cycles_are_flushed_and_real_warnings_show(cpu):
     script = """
         import gc, os, weakref
@@ -41,6 +42,7 @@ def test_files_held_by_cycles_are_flushed_and_real_warnings_show(cpu):
     assert "optimized to use available CPU instructions" not in finished.stderr
 
 
+@pytest.mark.slow
 def test_an_object_that_only_a_library_holds_is_finalized_as_under_python(cpu):
     script = """
         import tensorflow, rich.table
@@ -61,6 +63,7 @@ def test_a_log_level_that_the_user_sets_stands(cpu):
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_jobs_share_a_cache_and_a_later_one_reads_it(cpu, release):
     arguments = ["run", "--set", 'runtime.cache=my "kernel" cache', cpu.write("job.py", COMPILE)]
     together = [cpu.start(*arguments) for _ in range(2)]

@@ -17,6 +17,7 @@ print("trained")
 
 
 @pytest.mark.versions(keras3=True)
+@pytest.mark.slow
 def test_a_fit_is_traced_for_five_steps(cpu):
     finished = cpu.tflaunch("run", "--trace", "traced", cpu.write("job.py", FIT))
     (profile,) = cpu.dir.glob("traced/plugins/profile/*/*.xplane.pb")
@@ -27,11 +28,13 @@ def test_a_fit_is_traced_for_five_steps(cpu):
 
 
 @pytest.mark.versions(sample=True)
+@pytest.mark.slow
 def test_any_other_program_is_traced_from_its_first_operation(cpu):
     cpu.write("job.py", "import tensorflow as tf; tf.linalg.cholesky(tf.eye(3))")
     assert "1 x  Cholesky" in cpu.tflaunch("run", "--trace", "traced", "job.py").stderr
 
 
+@pytest.mark.slow
 def test_a_trace_that_cannot_be_written_does_not_end_the_training(cpu):
     finished = cpu.tflaunch("run", "--trace", "job.py/below", cpu.write("job.py", FIT))
     assert (finished.returncode, finished.stdout, "warning: no trace" in finished.stderr) == (0, "trained\n", True)
