@@ -116,7 +116,7 @@ def test_the_job_does_not_repeat_the_launchers_warning(machine):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("release", "gpu", "env", "said"),
+    ("older", "gpu", "env", "said"),
     [
         (None, H100, R535, "UNSUPPORTED_PTX_VERSION"),
         (None, H100, {"FAKEGPU_DRIVER": "555.42.02"}, "computed"),
@@ -125,8 +125,8 @@ def test_the_job_does_not_repeat_the_launchers_warning(machine):
         ("2.15", card(0), {"FAKEGPU_DRIVER": "525.60.13"}, "computed"),
     ],
 )
-def test_tensorflow_itself_fails_just_where_tflaunch_refuses(machine, release, gpu, env, said):
-    m, python = machine([gpu]), python_of(release) if release else "python"
+def test_tensorflow_itself_fails_just_where_tflaunch_refuses(machine, older, gpu, env, said):
+    m, python = machine([gpu]), python_of(older) if older else "python"
     plain = m.run(python, "-c", FIRST_OPERATIONS, env=env | xla_with_wheels() | {"FAKEGPU_IDLE_KERNELS": 1})
     assert said in plain.stdout + plain.stderr
     assert (plain.returncode == 0) == (said == "computed")

@@ -45,6 +45,10 @@ def run_container(container: Any, send: Callable[[int], object]) -> int:
         _copy_output(stream)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    finally:
+        # The engine cannot stop a container while it waits for this side to read.
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
     status: int = container.wait()["StatusCode"]
     container.reload()
     if status and container.attrs["State"].get("OOMKilled"):

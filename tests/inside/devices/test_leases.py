@@ -62,12 +62,12 @@ def test_so_it_does_after_configure(machine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["2.13", "2.17"], ids=["Python 3.8", "Python 3.12"])
+@pytest.mark.parametrize("older", ["2.13", "2.17"], ids=["Python 3.8", "Python 3.12"])
 @pytest.mark.parametrize("start", ["subprocess", "spawn"])
-def test_so_it_does_on_other_pythons(machine, release, start):
+def test_so_it_does_on_other_pythons(machine, older, start):
     m = machine([card(0)])
     script = m.write("job.py", SCRIPT.format(STARTS[start]))
-    assert_held_until_the_orphan_ends(m, "tflaunch", "run", "--", python_of(release), script)
+    assert_held_until_the_orphan_ends(m, "tflaunch", "run", "--", python_of(older), script)
 
 
 def test_the_resource_tracker_does_not_keep_it(machine):
