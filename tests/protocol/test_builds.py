@@ -68,7 +68,7 @@ def test_condas_cpu_build_is_named_with_condas_fix(machine):
     result = run_beside(machine([card(0)]), site_of("2.18-conda"))
     assert result.returncode == 69
     assert "conda's CPU build" in result.stderr
-    assert "conda install -c conda-forge 'tensorflow=2.19.1=cuda*'" in result.stderr
+    assert "conda install -c conda-forge 'tensorflow=2.18.0=cuda*'" in result.stderr
 
 
 def test_without_its_headers_a_build_is_known_by_its_metadata(cpu):
