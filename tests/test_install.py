@@ -62,7 +62,8 @@ def test_the_command_that_leaves_tensorflow_out_names_every_other_requirement():
 def test_an_install_changes_no_package_and_the_limit_then_holds(m):
     make_environment(m, f"-r {LOCKS}/2.15.lock")
     m.write("oldest.txt", "\n".join(line for line in REQUIREMENTS if Requirement(line).name != "tensorflow"))
-    shell(m, "uv pip install --resolution lowest-direct --reinstall -r oldest.txt")
+    # Later releases of wheel, which TensorFlow brings, need a newer packaging than tflaunch does.
+    shell(m, "uv pip install --resolution lowest-direct --reinstall -r oldest.txt wheel==0.45.1")
     before = installed(m)
     shell(m, documented("Beside your TensorFlow"))
     assert {line.split()[0].partition("==")[0] for line in installed(m) ^ before} == {"tflaunch"}
