@@ -263,6 +263,8 @@ def test_ctrl_z_bg_fg_and_ctrl_c_on_a_terminal(cpu, terminal, options, count, pi
     terminal.expect("listening")
     # In the background, less would stop the whole pipeline by using the terminal.
     for resume in ["fg\n", "fg\n"] if pipe else ["fg\n", "bg\n"]:
+        if pipe:
+            time.sleep(1.5)  # less misses a Ctrl-Z that comes while it draws, before it reads the pipe again.
         terminal.type("\x1a")
         terminal.expect("Stopped")
         await_stopped(workers)

@@ -250,8 +250,8 @@ def test_several_replicas_resume(machine, setting):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.full)])
-def test_kills_at_random_moments(machine, kills):
+@pytest.mark.parametrize(("kills", "steps_kept"), [(6, 4), pytest.param(20, 32, marks=pytest.mark.full)])
+def test_kills_at_random_moments(machine, kills, steps_kept):
     arguments = [JOB, "--epochs", "60"]
     expected = learnt(machine(None).run("python", *arguments))
     cpu, chance = machine(None), random.Random(1)
@@ -267,5 +267,5 @@ def test_kills_at_random_moments(machine, kills):
         job.send_signal(number)
         assert job.wait(20) in (128 + number, -number)
     finished = cpu.tflaunch(*SAVING, *arguments)
-    assert 0 < len(steps(finished)) < 60 * 4 - kills
+    assert 0 < len(steps(finished)) <= (2 + 60) * 4 - steps_kept
     assert learnt(finished) == expected
