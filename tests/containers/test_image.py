@@ -100,6 +100,7 @@ def test_nothing_left_names_what_was_removed(engine):
     assert ask(engine, GPU_IMAGE, "naming", REMOVED_NAMES) == []
 
 
+@pytest.mark.full
 def test_a_build_argument_keeps_everything(engine):
     with engine.restarted(online=True):
         engine.build("tflaunch:whole", ROOT, "--build-arg", "KEEP_EVERYTHING=true")
