@@ -61,7 +61,8 @@ class Isolated:
         readable.register(self._pipe, select.POLLIN)
         while len(self._received) < (end := LENGTH_BYTES + int.from_bytes(self._received[:LENGTH_BYTES], "big")):
             if not readable.poll(TICK_S * 1000):
-                state, before, cpu_time = self._state(), cpu_time, self._cpu_time()
+                stat = self._stat()
+                state, before, cpu_time = b"".join(stat[:1]), cpu_time, b" ".join(stat[11:13])
                 waited += TICK_S * (state != b"R" or cpu_time != before)
                 if waited >= patience_s:
                     return NoAnswer(True, f"gives no answer in {patience_s:g}s")
@@ -71,12 +72,6 @@ class Isolated:
                 return NoAnswer(False, self._ending())
         answer, self._received = self._received[LENGTH_BYTES:end], self._received[end:]
         return answer
-
-    def _state(self) -> bytes:
-        return b"".join(self._stat()[:1])
-
-    def _cpu_time(self) -> bytes:
-        return b" ".join(self._stat()[11:13])
 
     def _stat(self) -> list[bytes]:
         with contextlib.suppress(OSError), open(f"/proc/{self._pid}/stat", "rb") as stat:

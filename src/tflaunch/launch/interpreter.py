@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import os
 import re
-import shutil
 import sys
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
@@ -13,6 +12,7 @@ from importlib.machinery import PathFinder
 from msgspec import Struct
 
 from tflaunch.launch.environment import with_boot_folder
+from tflaunch.launch.target import find_program
 from tflaunch.protocol.builds import Build, read_build
 from tflaunch.protocol.errors import CommandNotFound, NotExecutable
 from tflaunch.protocol.files import expand_path
@@ -77,7 +77,7 @@ def find_python(typed: str, environ: Mapping[str, str]) -> str:
     """The interpreter that --python names. Links are not followed: an environment's python is a link out of it."""
     path = os.path.expanduser(typed)
     for candidate in python_candidates(path):
-        if found := shutil.which(candidate, path=os.pathsep.join(os.get_exec_path(environ))):
+        if found := find_program(candidate, environ):
             return expand_path(found)
     if os.path.isfile(path):
         raise NotExecutable(f"--python {typed}: not executable", FIX)

@@ -55,7 +55,7 @@ class Target(Struct, frozen=True):
         if self.script and not os.path.exists(self.script):
             raise CommandNotFound(f"{self.script}: no such file")
         name = self.command[0]
-        if path := _which(name, environ):
+        if path := find_program(name, environ):
             return path
         if "/" in name and os.path.exists(name):
             raise NotExecutable(f"{name}: not executable")
@@ -71,7 +71,7 @@ class Target(Struct, frozen=True):
         words = self.command if self.names_python else re.sub(r"^#!\s*(\S*/env\s+(-S\s*)?)?", "", line).split()
         if not words or not PYTHON_NAME.fullmatch(os.path.basename(words[0])):
             return None
-        program = _which(words[0], environ)
+        program = find_program(words[0], environ)
         return [program, *import_options(words[1:])] if program else None
 
 
@@ -81,7 +81,7 @@ def start_failure(name: str, error: OSError) -> TflaunchError:
     return NotExecutable(f"{name}: {error.strerror}")
 
 
-def _which(name: str, environ: Mapping[str, str]) -> str | None:
+def find_program(name: str, environ: Mapping[str, str]) -> str | None:
     return shutil.which(name, path=os.pathsep.join(os.get_exec_path(environ)))
 
 
