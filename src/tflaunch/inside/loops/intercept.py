@@ -15,7 +15,8 @@ from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import CallbackList, DatasetIterator, Model, Nest
 from tflaunch.inside.imports import hide_own_frames
 from tflaunch.inside.job import Job, ScriptStrategy
-from tflaunch.inside.loops.calls import Call, FitCall, ValidationCall
+from tflaunch.inside.loops.calls import Call
+from tflaunch.inside.loops.fit import FitCall, ValidationCall
 from tflaunch.inside.patches import Feature, Patch, is_applied
 from tflaunch.inside.replicas import strategy, tracing
 from tflaunch.inside.replicas.distribution import Distribution
