@@ -1,6 +1,7 @@
 """`-o`, `--check`, and the text that `render` writes."""
 
 import resource
+import shlex
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tflaunch.render.documents import to_yaml, to_yaml_without_dollars
+from tflaunch.render.manifest import HEADER
 from tflaunch.spec.document import parse
 from tflaunch.spec.load import SpecOptions, load_spec
 from tflaunch.spec.section import as_document
@@ -52,10 +54,29 @@ def test_a_link_and_a_mode_survive(command):
     assert Path("real.yaml").stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("arguments", ["compose -o devices.yaml", "compose --check", "compose --dra", "k8s --cdi"])
+@pytest.mark.parametrize(
+    "arguments", ["compose -o devices.yaml", "compose --check", "compose --dra", "k8s --cdi", "k8s a.py"]
+)
 def test_misuse_changes_nothing(command, arguments):
     assert command.render("gpus: 1", *arguments.split()).returncode == 2
     assert Path("devices.yaml").read_text() == "gpus: 1"
+
+
+@pytest.mark.parametrize("target", ["compose", "k8s", "github", "gitlab"])
+@pytest.mark.parametrize("words", [["b.py", "--gpus", "-o", "--", "", "null", "$A b"], ["-m", "b"], ["sh", "-c", "a"]])
+def test_the_words_after_two_hyphens_replace_the_command_and_the_header_repeats_them(command, target, words):
+    in_the_spec = command.render({"gpus": 1, "deploy": {"command": words}}, target).stdout
+    header, _, body = command.render("{gpus: 1, deploy: {command: a.py}}", target, "--", *words).stdout.partition("\n")
+    assert body == in_the_spec.partition("\n")[2]
+    assert shlex.split(header.removeprefix(HEADER)) == ["tflaunch", "render", target, "--", *words]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [(["--epochs", "5"], "start with the script"), (["-m"], "MODULE"), (["a.py", "\udcff"], "UTF-8")],
+)
+def test_words_that_are_no_command_are_refused(command, words, cause):
+    assert cause in command.refusal("gpus: 1", "k8s", "--", *words)
 
 
 def test_a_setting_cannot_break_out_of_the_header(command):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from tflaunch.cli.options import spec_options
 from tflaunch.protocol.errors import TflaunchError, UsageError
@@ -16,7 +17,20 @@ from tflaunch.spec.load import SpecOptions, load_spec
 TARGET_OF_FLAG = {"cdi": "compose", "override": "compose", "dra": "k8s"}
 
 
-@click.command("render")
+class _RenderCommand(click.Command):
+    """All that follows `--` is the job's command, as it was typed."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["words"] = tuple(args[end + 1 :])
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- SCRIPT [ARGS]...]"]
+
+
+@click.command("render", cls=_RenderCommand)
 @click.argument("target", type=click.Choice(list(RENDERERS), case_sensitive=False))
 @spec_options
 @click.option("-o", "--output", metavar="FILE", default="-", help="Write this file, not standard output.")
@@ -24,8 +38,8 @@ TARGET_OF_FLAG = {"cdi": "compose", "override": "compose", "dra": "k8s"}
 @click.option("--cdi", is_flag=True, help="compose: name CDI devices, as Podman needs.")
 @click.option("--override", is_flag=True, help="compose: replace the cards of an earlier file, not add to them.")
 @click.option("--dra", is_flag=True, help="k8s: ask for the cards with a resource claim.")
-def command(target: str, options: SpecOptions, output: str, check: bool, **flags: bool) -> int:
-    """Write a manifest from the spec."""
+def command(target: str, options: SpecOptions, output: str, check: bool, words: tuple[str, ...], **flags: bool) -> int:
+    """Write a manifest from the spec. What follows `--` replaces deploy.command."""
     path = Path(output)
     flags["override"] |= target == "compose" and ".override." in path.name
     chosen = [flag for flag in TARGET_OF_FLAG if flags[flag]]
@@ -34,7 +48,8 @@ def command(target: str, options: SpecOptions, output: str, check: bool, **flags
             raise click.UsageError(f"--{flag} is for `render {TARGET_OF_FLAG[flag]}`.")
     if check and output == "-":
         raise click.UsageError("--check needs -o FILE, the file to check.")
-    loaded = load_spec(options, os.environ)
+    options = replace(options, command=words)
+    loaded = load_spec(options, os.environ, Path(words[0]) if words and words[0].endswith(".py") else None)
     if loaded.source and os.path.realpath(loaded.source) == os.path.realpath(path):
         raise UsageError(f"{output} is the spec itself", "give -o another name")
     streamed = output == "-" or (os.path.exists(path) and not os.path.isfile(path))

@@ -34,6 +34,7 @@ def render(
     given = [("spec", None if spec == DEFAULT_NAME else spec), ("profile", loaded.profile), ("gpus", options.gpus)]
     given += [("set", setting) for setting in options.settings]
     words = [word for name, value in given if value for word in (f"--{name}", value)]
+    words += ["--", *options.command] * bool(options.command)
     command = shlex.join(["tflaunch", "render", target, *(f"--{flag}" for flag in flags), *words])
     missing = [f"there is no {DEFAULT_NAME} here, so this is for an empty spec"] * (loaded.source is None)
     # A line break would end the comment.

@@ -109,6 +109,14 @@ def set_override(assignment: str) -> Node:
     return _nested(keys, Node(text, "--set", not text) if keys[:-1] == ["env"] else _value(text, "--set"))
 
 
+def command_override(words: tuple[str, ...]) -> Node:
+    """The layer for `render TARGET -- train.py --epochs 5`."""
+    place = "after --"
+    if undecodable := [word for word in words if re.search("[\ud800-\udfff]", word)]:
+        raise SpecError(f"{place}: {undecodable[0]!r} is not UTF-8, which a manifest must be")
+    return _nested(["deploy", "command"], Node([Node(word, place, quoted=True) for word in words], place))
+
+
 def _value(text: str, source: str) -> Node:
     if text.startswith(("[", "{", '"', "'")):
         return parse(os.fsencode(text), source, numbered=False)
