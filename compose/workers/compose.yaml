@@ -8,6 +8,8 @@ services:
       TFLAUNCH_SPEC_YAML: |
         gpus:
           device_ids: ["2", "3"]
+        strategy:
+          all_reduce: nccl
         workers:
           count: 2
         checkpoint:
@@ -32,6 +34,8 @@ services:
       TFLAUNCH_SPEC_YAML: |
         gpus:
           device_ids: ["2", "3"]
+        strategy:
+          all_reduce: nccl
         workers:
           count: 2
         checkpoint:

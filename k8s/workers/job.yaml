@@ -67,6 +67,8 @@ spec:
               value: |
                 gpus:
                   count: 1
+                strategy:
+                  all_reduce: nccl
                 workers:
                   count: 2
                 checkpoint:

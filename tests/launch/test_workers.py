@@ -104,16 +104,74 @@ def test_tf_config_is_built_from_the_scheduler(cpu, environ, peers, rank):
     assert (plan["strategy"], plan["local_workers"]) == ("multi_worker", 1)
 
 
+def tf_config(cluster, role="worker", index=0, **others):
+    return json.dumps({"cluster": cluster, "task": {"type": role, "index": index}, **others})
+
+
 @pytest.mark.parametrize(
-    ("cluster", "strategy"),
-    [({"chief": ["a:1"], "worker": ["b:1"]}, "multi_worker"), ({"ps": ["a:1"], "worker": ["b:1"]}, "none")],
+    ("cluster", "strategy", "is_chief"),
+    [
+        ({"chief": ["a:1"], "worker": ["b:1"]}, "multi_worker", False),
+        ({"ps": [], "chief": [], "worker": ["a:1", "b:1"]}, "multi_worker", True),
+        ({"ps": ["a:1"], "worker": ["b:1"]}, "none", True),
+        ({"master": ["a:1"], "worker": ["b:1"]}, "none", False),
+    ],
 )
-def test_a_given_tf_config_is_honoured(cpu, cluster, strategy):
-    config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}})
-    plan = json.loads(cpu.tflaunch("plan", "--json", env={"TF_CONFIG": config}).stdout)
-    assert (plan["env"]["TF_CONFIG"], plan["strategy"]) == (config, strategy)
-    asked = cpu.run("python", "-c", "import tflaunch; print(tflaunch.is_chief())", env={"TF_CONFIG": config})
-    assert asked.stdout == f"{'chief' not in cluster}\n"
+def test_a_given_tf_config_is_honoured(cpu, cluster, strategy, is_chief):
+    environ = {"TF_CONFIG": tf_config(cluster)}
+    plan = json.loads(cpu.tflaunch("plan", "--json", env=environ).stdout)
+    assert (plan["env"]["TF_CONFIG"], plan["strategy"]) == (environ["TF_CONFIG"], strategy)
+    assert ("left to the script" in cpu.tflaunch("plan", env=environ).stdout) == (strategy == "none")
+    asked = cpu.run("python", "-c", "import tflaunch; print(tflaunch.is_chief())", env=environ)
+    assert asked.stdout == f"{is_chief}\n"
+
+
+@pytest.mark.parametrize(("role", "renamed", "rank"), [("master", "chief", 0), ("worker", "worker", 1)])
+def test_a_master_is_the_chief_where_the_spec_asks_for_workers(cpu, role, renamed, rank):
+    given = tf_config({"master": ["a:1"], "worker": ["b:1"], "ps": []}, role, environment="cloud")
+    plan = json.loads(cpu.tflaunch("plan", "--json", "--set", "workers=2", env={"TF_CONFIG": given}).stdout)
+    assert (plan["strategy"], plan["cluster"]["peers"], plan["cluster"]["rank"]) == (
+        "multi_worker",
+        ["a:1", "b:1"],
+        rank,
+    )
+    expected = tf_config({"chief": ["a:1"], "worker": ["b:1"]}, renamed, environment="cloud")
+    assert json.loads(plan["env"]["TF_CONFIG"]) == json.loads(expected)
+
+
+@pytest.mark.parametrize("config", ["{ }", '{"environment": "cloud"}', tf_config({"worker": []})])
+def test_a_tf_config_without_tasks_does_not_stop_local_workers(cpu, config):
+    plan = json.loads(cpu.tflaunch("plan", "--json", "--set", "workers=2", env={"TF_CONFIG": config}).stdout)
+    assert (plan["strategy"], plan["local_workers"]) == ("multi_worker", 2)
+
+
+@pytest.mark.parametrize(
+    ("setting", "role"), [("strategy=none", "worker"), ("strategy=auto", "evaluator")], ids=["own use", "evaluator"]
+)
+def test_a_task_that_is_not_to_join_keeps_its_tf_config(cpu, setting, role):
+    given = tf_config({"worker": ["a:1", "b:1"], "ps" if role == "worker" else role: ["c:1"]}, role)
+    planned = cpu.tflaunch("plan", "--json", "--set", "workers=2", "--set", setting, env={"TF_CONFIG": given})
+    assert json.loads(planned.stdout)["cluster"] == {"peers": [], "rank": 0, "tf_config": given}
+
+
+@pytest.mark.parametrize(
+    ("host", "spec", "way"),
+    [
+        ("dgx8", "gpus: 1", "gRPC, through host memory; `strategy: {all_reduce: nccl}` is usually faster"),
+        ("dgx8", "gpus: 1\nstrategy: {all_reduce: nccl}", "NCCL"),
+        ("dgx8", "gpus: 1\nstrategy: {all_reduce: copy}", "gRPC, through host memory"),
+        ("dgx8", "gpus: 1\nmemory: {split: 2}", "gRPC, through host memory"),
+        ("mig3", "gpus: ['0:0', '0:1']", "gRPC, through host memory"),
+        ("dgx8", "gpus: 1\nstrategy: none", None),
+        ("dgx8", "gpus: none", None),
+    ],
+)
+def test_the_banner_says_how_gradients_travel(machine, host, spec, way):
+    box = machine(host)
+    box.write("devices.yaml", f"workers: 2\n{spec}")
+    finished = box.tflaunch("run", "--", "true")
+    assert finished.returncode == 0, finished.stderr
+    assert re.findall("gradients travel between workers by (.*)", finished.stderr) == [way] * bool(way)
 
 
 @pytest.mark.parametrize(
@@ -123,6 +181,10 @@ def test_a_given_tf_config_is_honoured(cpu, cluster, strategy):
         (cluster_of(["a:1", "b"], 0).tf_config, "found the worker 'b'"),
         (cluster_of(["a:1", "b:1"], 2).tf_config, "no worker 2"),
         (cluster_of(["a:1", "b:1", "c:1"], 0).tf_config, "found 2, but the cluster has 3"),
+        (tf_config({"ps": ["c:1"], "worker": ["a:1", "b:1"]}), "found the role 'ps'"),
+        (tf_config({"Worker": ["a:1", "b:1"]}, "Worker"), "found the role 'Worker'"),
+        (tf_config({"master": ["a:1"], "chief": ["b:1"]}, "chief"), "found the role 'master'"),
+        (tf_config({"master": ["a:1", "b:1"]}, "master"), "found 2 chiefs"),
     ],
 )
 def test_a_bad_cluster_is_refused(cpu, config, said):

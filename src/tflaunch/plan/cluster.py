@@ -42,8 +42,8 @@ def cluster_of(peers: list[str], rank: int) -> Cluster:
 def find_cluster(loaded: LoadedSpec, environ: Mapping[str, str]) -> Cluster | None:
     spec = loaded.spec
     asked = spec.workers.count > 1 or spec.strategy.kind == "multi_worker"
-    if environ.get("TF_CONFIG", "").strip() not in ("", "{}"):
-        cluster = _from_tf_config(environ["TF_CONFIG"])
+    if (config := _read_tf_config(environ.get("TF_CONFIG", ""))).cluster:
+        cluster = _from_tf_config(config, environ["TF_CONFIG"], must_join=asked and spec.strategy.kind != "none")
     elif environ.get("TFLAUNCH_WORKERS"):
         cluster = _from_list(environ)
     # Indexed Jobs and Slurm steps also run independent tasks, so they form a cluster only when the spec asks for one.
@@ -60,19 +60,39 @@ def find_cluster(loaded: LoadedSpec, environ: Mapping[str, str]) -> Cluster | No
     return cluster
 
 
-def _from_tf_config(text: str) -> Cluster:
+def _read_tf_config(text: str) -> _TfConfig:
+    """Without the roles that have no task, such as the `"ps": []` that some schedulers write."""
     try:
-        config = msgspec.json.decode(text, type=_TfConfig, strict=False)
+        config = msgspec.json.decode(text.strip() or "{}", type=_TfConfig, strict=False)
     except ValueError as error:
         example = cluster_of(["host0:2222", "host1:2222"], 0).tf_config
         raise SpecError(f"TF_CONFIG: {error}", f"write it like {example}") from None
-    jobs, task = config.cluster, config.task
-    if not jobs or task.type == "evaluator" or set(jobs) - {"chief", "worker", "evaluator"}:
+    return _TfConfig({role: tasks for role, tasks in config.cluster.items() if tasks}, config.task)
+
+
+def _from_tf_config(config: _TfConfig, text: str, must_join: bool) -> Cluster:
+    if must_join and "master" in config.cluster and "chief" not in config.cluster:
+        # The chief's older name, which TensorFlow's strategies refuse.
+        config.cluster["chief"] = config.cluster.pop("master")
+        config.task.type = "chief" if config.task.type == "master" else config.task.type
+        document = msgspec.json.decode(text)
+        task = document.get("task", {}) | {"type": config.task.type, "index": config.task.index}
+        text = msgspec.json.encode(document | {"cluster": config.cluster, "task": task}).decode()
+    roles, task = config.cluster, config.task
+    others = sorted(set(roles) - {"chief", "worker", "evaluator"})
+    if others and must_join:
+        raise SpecError(
+            f"TF_CONFIG: found the role {others[0]!r}, and the spec asks for workers that train together; "
+            "allowed then: chief or master, worker, evaluator",
+            "take that role out, or set `strategy: none` if the script uses this cluster itself",
+        )
+    if others or task.type == "evaluator":
         return Cluster((), 0, text)
-    if not 0 <= task.index < len(jobs.get(task.type, [])):
+    if not 0 <= task.index < len(roles.get(task.type, [])):
         raise SpecError(f"TF_CONFIG: the cluster has no {task.type} {task.index}")
-    chief = jobs.get("chief", [])
-    peers = _checked([*chief, *jobs.get("worker", [])], "TF_CONFIG")
+    if len(chief := roles.get("chief", [])) > 1:
+        raise SpecError(f"TF_CONFIG: found {len(chief)} chiefs; allowed: one")
+    peers = _checked([*chief, *roles.get("worker", [])], "TF_CONFIG")
     return Cluster(tuple(peers), task.index + (len(chief) if task.type == "worker" else 0), text)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
 
 from tflaunch.plan.model import Plan, PlannedGpu
 from tflaunch.protocol.messages import counted
@@ -13,7 +14,7 @@ def banner(plan: Plan, loaded: LoadedSpec) -> list[str]:
     lines = [_card_line(gpu, plan) for gpu in plan.gpus]
     if plan.gpus and plan.local_indices:
         lines.append("these indices are the container's own: the host's are not known")
-    return [*lines, _summary(plan, loaded), *plan.notices]
+    return [*lines, _summary(plan, loaded), *_cluster_lines(plan, loaded), *plan.notices]
 
 
 def explanation(plan: Plan, loaded: LoadedSpec) -> list[str]:
@@ -59,3 +60,22 @@ def _summary(plan: Plan, loaded: LoadedSpec) -> str:
     if loaded.profile:
         parts.append(f"profile {loaded.profile}")
     return "; ".join(parts)
+
+
+def _cluster_lines(plan: Plan, loaded: LoadedSpec) -> Iterator[str]:
+    strategy = loaded.spec.strategy
+    if plan.cluster and not plan.cluster.peers and strategy.kind != "none":
+        yield (
+            "the cluster in TF_CONFIG is left to the script, as this task is its evaluator "
+            "or it has roles other than chief and worker"
+        )
+    if plan.strategy != "multi_worker" or not plan.gpus:
+        return
+    if strategy.all_reduce == "nccl":
+        yield "gradients travel between workers by NCCL"
+        return
+    # NCCL cannot join two parts of one GPU.
+    could_use_nccl = strategy.all_reduce == "auto" and plan.memory.split == 1
+    suggest = could_use_nccl and not any(gpu.mig_profile for gpu in plan.gpus)
+    faster = "; `strategy: {all_reduce: nccl}` is usually faster" * suggest
+    yield f"gradients travel between workers by gRPC, through host memory{faster}"

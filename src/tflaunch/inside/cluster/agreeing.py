@@ -19,8 +19,9 @@ def is_chief(job: Job) -> bool:
     if job.plan.peers:
         return job.plan.rank == 0
     config = json.loads(os.environ.get("TF_CONFIG") or "{}")
-    task, jobs = config.get("task", {}), config.get("cluster", {})
-    return not jobs or (task.get("type"), int(task.get("index", 0))) == ("chief" if "chief" in jobs else "worker", 0)
+    task, roles = config.get("task", {}), config.get("cluster", {})
+    leading = next((role for role in ("chief", "master", "worker") if roles.get(role)), None)
+    return not any(roles.values()) or (task.get("type", "worker"), int(task.get("index", 0))) == (leading, 0)
 
 
 def agree(job: Job, point: str, value: Value) -> list[Value]:
