@@ -8,7 +8,10 @@ from msgspec.structs import replace
 from tflaunch.cli.options import python_option, spec_options
 from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
+from tflaunch.launch.trial import for_trial, numbered_trial, refuse_placeholders, with_one_gpu_by_default, within
 from tflaunch.spec.load import SpecOptions, load_spec
+
+TRIAL_VARIABLE = "TFLAUNCH_TRIAL"
 
 
 class _RunCommand(click.Command):
@@ -38,6 +41,7 @@ class _RunCommand(click.Command):
 @click.option("--report", metavar="DIR", help="Write run.json and report.html here.")
 @click.option("--expect", metavar="FILE", help="Refuse a machine that differs from this run.json.")
 @click.option("--trace", metavar="DIR", help="Profile a few steps, and list the operations that ran on the CPU.")
+@click.option("--trial", metavar="N", envvar=TRIAL_VARIABLE, help="Run only this trial of the spec's sweep, from 0.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
 def command(
     options: SpecOptions,
@@ -45,6 +49,7 @@ def command(
     report: str | None,
     expect: str | None,
     trace: str | None,
+    trial: str | None,
     quiet: bool,
     target: Target,
 ) -> int:
@@ -55,6 +60,16 @@ def command(
     spec = loaded.spec
     record = replace(spec.report, dir=report or spec.report.dir, expect=expect or spec.report.expect)
     loaded = replace(loaded, spec=replace(spec, report=record))
+    if spec.sweep.over and not target.arguments:
+        target = replace(target, arguments=spec.deploy.command)
+    if trial is None:
+        refuse_placeholders(loaded, target)
+    else:
+        os.environ.pop(TRIAL_VARIABLE, None)  # A run inside the trial is not another trial.
+        chosen = numbered_trial(loaded, trial)
+        loaded.check_placeholders(target.arguments)
+        loaded, target = for_trial(with_one_gpu_by_default(loaded), target, chosen)
+        trace = within(trace, chosen)
     if not image:
         return run_job(loaded, target, quiet=quiet, trace=trace)
     from tflaunch.launch.container import run_in_image

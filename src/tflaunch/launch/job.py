@@ -62,6 +62,8 @@ def prepare_start(
     """Check `report.expect` and print the banner. Returns the grant as it will be applied, and each worker's plan."""
     spec, (plan, _, host) = loaded.spec, grant
     unchecked = check_expected(spec.report.expect, loaded, plan, host, versions) if spec.report.expect else None
+    if loaded.trial and not quiet:
+        say(f"trial {loaded.trial.number}: {loaded.trial.title}")
     applied, applied_spec = as_applied(plan, loaded, interpreter, trace)
     announce(applied, applied_spec, quiet=quiet)
     if not interpreter and not quiet:

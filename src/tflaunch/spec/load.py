@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,6 +15,7 @@ from tflaunch.spec.kinds import Percent
 from tflaunch.spec.layers import Layers, command_override, gpus_override, profile_names, set_override
 from tflaunch.spec.model import Spec
 from tflaunch.spec.section import build
+from tflaunch.spec.sweep import Trial
 
 DEFAULT_NAME = "devices.yaml"
 SPEC_VARIABLES = ("TFLAUNCH_SPEC_YAML", "TFLAUNCH_SPEC", "TFLAUNCH_PROFILE", "TFLAUNCH_GPUS")
@@ -37,10 +38,16 @@ class LoadedSpec(Struct, frozen=True):
     profile: str | None = None
     places: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
+    # The trial whose values and folders are already in `spec`.
+    trial: Trial | None = None
 
     def where(self, key: str) -> str:
         """`file:line: key`, to start a message about that key."""
         return f"{self.places[key]}: {key}" if key in self.places else key
+
+    def check_placeholders(self, command: Iterable[str]) -> None:
+        """Refuse a sweep whose command and `env` have an unknown {name}, or leave one of its names unused."""
+        self.spec.sweep.check_placeholders([*command, *self.spec.env.values()], self.where("sweep.over"))
 
 
 def load_spec(options: SpecOptions, environ: Mapping[str, str], script: Path | None = None) -> LoadedSpec:
@@ -104,6 +111,7 @@ def _says_the_same(path: Path, document: Node) -> bool:
 
 def _check_keys_agree(loaded: LoadedSpec) -> None:
     spec = loaded.spec
+    spec.sweep.check_size(loaded.where("sweep.over"))
     workers, limit, split = spec.workers.count, spec.memory.limit, spec.memory.split
     if spec.gpus and len(spec.gpus.device_ids) % workers:
         raise SpecError(

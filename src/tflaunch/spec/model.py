@@ -10,6 +10,7 @@ from tflaunch.spec.document import Node
 from tflaunch.spec.gpu_kinds import CAPABILITY, DEVICE_IDS, EXCLUDED_IDS, GPUS_SHORT_FORM, NAMES, expand_gpus
 from tflaunch.spec.kinds import BOOLEAN, DURATION, PATH, Kind, Percent, Refused, choice, integer, pattern, size, text_of
 from tflaunch.spec.section import Section, ShortForm
+from tflaunch.spec.sweep import Sweep
 
 # A smaller bare number was more likely meant as GiB.
 CARD_SIZE = size(smallest_bare=256)
@@ -111,5 +112,6 @@ class Spec(Section, frozen=True):
     runtime: Annotated[Runtime, Runtime, "TensorFlow's other settings."] = Runtime()
     checkpoint: Annotated[Checkpoint, Checkpoint, "Resuming Keras fit."] = Checkpoint()
     report: Annotated[Report, Report, "The record of the run."] = Report()
+    sweep: Annotated[Sweep, Sweep, "Trials for `sweep`, `render k8s` and `render slurm`."] = Sweep()
     env: Annotated[dict[str, str], VARIABLES, "Environment variables for the job."] = field(default_factory=dict)
     deploy: Annotated[Deploy, Deploy, "Read by `render` and `run --image` only."] = Deploy()
