@@ -6,6 +6,7 @@ services:
       context: ../..
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus:
           count: 1
           name: [A100]

@@ -6,6 +6,7 @@ services:
       context: ../..
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus:
           device_ids: [GPU-3c4d5e6f-2222-4222-8222-222222222222]
       TFLAUNCH_GRANTED: GPU-3c4d5e6f-2222-4222-8222-222222222222

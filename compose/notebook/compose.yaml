@@ -14,6 +14,7 @@ services:
     restart: unless-stopped
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus:
           count: 1
         memory:

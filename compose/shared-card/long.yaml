@@ -5,6 +5,7 @@ services:
     command: [train.py, --output, outputs/long]
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus:
           device_ids: ["2"]
         memory:

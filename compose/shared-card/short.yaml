@@ -7,6 +7,7 @@ services:
     command: [train.py, --epochs, "3", --output, outputs/short]
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus:
           device_ids: ["2"]
         memory:

@@ -6,6 +6,7 @@ services:
       context: ../..
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus:
           device_ids: ["2", "3"]
         strategy:
@@ -32,6 +33,7 @@ services:
     pull_policy: never
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus:
           device_ids: ["2", "3"]
         strategy:

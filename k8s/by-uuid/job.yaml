@@ -58,6 +58,7 @@ spec:
           env:
             - name: TFLAUNCH_SPEC_YAML
               value: |
+                # replaces devices.yaml
                 gpus:
                   device_ids: [GPU-3c4d5e6f-2222-4222-8222-222222222222]
           resources:

@@ -56,6 +56,7 @@ spec:
           env:
             - name: TFLAUNCH_SPEC_YAML
               value: |
+                # replaces devices.yaml
                 gpus:
                   count: 1
                   min_memory: 24576MiB

@@ -38,6 +38,7 @@ spec:
           env:
             - name: TFLAUNCH_SPEC_YAML
               value: |
+                # replaces devices.yaml
                 gpus:
                   count: 1
                   mig: "1g.10gb"

@@ -51,6 +51,7 @@ spec:
           env:
             - name: TFLAUNCH_SPEC_YAML
               value: |
+                # replaces devices.yaml
                 gpus:
                   count: 2
                   min_compute: "8.0"

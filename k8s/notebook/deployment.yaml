@@ -59,6 +59,7 @@ spec:
           env:
             - name: TFLAUNCH_SPEC_YAML
               value: |
+                # replaces devices.yaml
                 gpus:
                   count: 1
             - name: JUPYTER_TOKEN

@@ -45,6 +45,7 @@ spec:
           env:
             - name: TFLAUNCH_SPEC_YAML
               value: |
+                # replaces devices.yaml
                 gpus:
                   count: 1
           resources:

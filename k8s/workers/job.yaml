@@ -1,4 +1,19 @@
 # Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: workers
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: workers
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: workers
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -17,6 +32,8 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
+  backoffLimitPerIndex: 6
+  maxFailedIndexes: 0
   podFailurePolicy:
     rules:
       - action: Ignore
@@ -29,7 +46,7 @@ spec:
       - action: Ignore
         onExitCodes:
           operator: In
-          values: [75]
+          values: [79]
   template:
     metadata:
       labels:
@@ -65,6 +82,7 @@ spec:
           env:
             - name: TFLAUNCH_SPEC_YAML
               value: |
+                # replaces devices.yaml
                 gpus:
                   count: 1
                 strategy:
@@ -75,6 +93,8 @@ spec:
                   dir: outputs/checkpoints
             - name: TFLAUNCH_WORKERS
               value: workers-0.workers,workers-1.workers
+            - name: TFLAUNCH_MARK_BYSTANDERS
+              value: "1"
           resources:
             limits:
               nvidia.com/gpu: 1

@@ -51,3 +51,15 @@ def test_what_gitlab_sets_for_each_runner_heads_the_file(command):
     done = command.render(FULL, "gitlab")
     assert '#   volumes = ["/run/lock:/run/lock", "/srv/data:/data:ro"]\n' in done.stdout
     assert "gpus, volumes, shm_size, cpus, memory" in done.stderr
+
+
+def test_the_files_are_given_back_after_a_patchs_own_steps_unless_a_user_is_set(command):
+    patch = {"jobs": {"train": {"steps": [{"name": "Mine", "run": "touch a"}]}}}
+
+    def last_step(**deploy):
+        return command.documents({"deploy": {"github": {"patch": patch}, **deploy}}, "github")[0]["jobs"]["train"][
+            "steps"
+        ][-1]
+
+    assert last_step()["run"].startswith("chown")
+    assert last_step(user="1001")["name"] == "Mine"

@@ -1,5 +1,9 @@
+from pathlib import Path
+
 import pytest
 import yaml
+
+from tflaunch.spec.load import SpecOptions, load_spec
 
 UUID = "GPU-3c4d5e6f-2222-4222-8222-222222222222"
 
@@ -114,3 +118,30 @@ def test_the_patch_is_merged_last_and_left_unescaped(command):
     assert (found["ipc"], found["cpu_shares"], found["tty"]) == ("host", 512, True)
     assert list(found["environment"]) == ["TFLAUNCH_SPEC_YAML", "TFLAUNCH_GRANTED", "RUN"]
     assert found["environment"]["RUN"] == "${RUN}"
+
+
+def test_the_job_warns_of_the_projects_spec_only_once_the_file_is_stale(command):
+    def warnings(service):
+        return load_spec(SpecOptions(), service["environment"]).warnings
+
+    Path("train.py").touch()
+    plain, overridden = service(command, "gpus: 1"), service(command, "gpus: 1", "--gpus", "none")
+    assert warnings(plain) == warnings(overridden) == ()
+    Path("devices.yaml").write_text("gpus: 2")
+    assert "differs" in warnings(plain)[0]
+
+
+@pytest.mark.parametrize(
+    ("host", "advice"),
+    [
+        ("${DATA}", '{host: "${DATA}", expand: true, path: /data}'),
+        ("$DATA/a", '{host: "${DATA}/a", expand: true, path: /data}'),
+        ("tfds", "{volume: tfds, path: /data}"),
+    ],
+)
+def test_a_volume_as_typed_for_compose_is_a_folder_and_the_notice_gives_the_other_form(command, host, advice):
+    done = command.render({"deploy": {"volumes": [f"{host}:/data"]}}, "compose")
+    assert yaml.safe_load(done.stdout)["services"]["train"]["volumes"][0]["source"] == f"./{host}".replace("$", "$$")
+    assert advice in done.stderr
+    advised = command.render(f"deploy: {{volumes: [{advice}]}}", "compose")
+    assert (advised.returncode, advised.stderr) == (0, "")

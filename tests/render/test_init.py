@@ -207,3 +207,12 @@ def test_the_wheel_that_it_brings_installs_and_can_init_in_turn(command, cpu, tm
     done = cpu.run(sys.executable, "-c", program, env={"PYTHONPATH": site})
     assert (done.returncode, done.stdout.startswith(str(site))) == (0, True), done.stderr
     assert (cpu.dir / "again/.tflaunch" / wheel.name).read_bytes() == wheel.read_bytes()
+
+
+def test_whoever_owns_the_project_runs_it_under_compose_and_not_in_a_pod(command):
+    write(**{"train.py": "import keras"})
+    assert command("init").returncode == 0
+    [service] = yaml.safe_load(Path("compose.yaml").read_text())["services"].values()
+    assert service["user"] == f"{Path().stat().st_uid}:{Path().stat().st_gid}"
+    done = command("render", "k8s")
+    assert (done.returncode, "runAsUser: 1000" in done.stdout) == (0, True), done.stderr

@@ -3,45 +3,23 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import msgspec
 import yaml
-from msgspec import Struct
 
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, ok, unchecked, warning
 from tflaunch.doctor.isolation import isolated
+from tflaunch.host import cdi
 from tflaunch.host.isolation import NoAnswer
 from tflaunch.host.model import Host
 
-HOOK = "nvidia-container-runtime-hook"
-CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
-CDI_KIND = "nvidia.com/gpu"
 TOOLKIT_STEPS = (
     "install the package nvidia-container-toolkit, then run "
     "`sudo nvidia-ctk runtime configure --runtime=docker` and `sudo systemctl restart docker`"
 )
-
-
-class _Mount(Struct, rename="camel"):
-    host_path: str
-
-
-class _Edits(Struct):
-    mounts: list[_Mount] = []
-
-
-class _Device(Struct):
-    name: str
-
-
-class _CdiSpec(Struct, rename="camel"):
-    devices: list[_Device]
-    container_edits: _Edits = msgspec.field(default_factory=_Edits)
 
 
 def check_toolkit(facts: Facts) -> Iterator[Finding]:
@@ -56,75 +34,81 @@ def check_toolkit(facts: Facts) -> Iterator[Finding]:
     elif not facts.host.gpus:
         yield unchecked("toolkit", "the container toolkit and CDI: there is no GPU to grant")
     else:
-        cdi = [finding for path in _cdi_files() if (finding := _check_cdi(path, facts.host))]
-        yield from cdi
-        if hook := installed(HOOK):
+        specs = [finding for path in cdi.spec_files() if (finding := _check_cdi(path, facts.host))]
+        yield from specs
+        if hook := installed(cdi.HOOK):
             yield ok("toolkit", f"the container toolkit is at {hook}")
-        elif docker and not cdi:
+        elif docker and not specs:
             cause = 'the NVIDIA Container Toolkit is missing, so `--gpus` fails with "could not select device driver"'
             yield warning("toolkit_missing", cause, TOOLKIT_STEPS)
-        if podman and not cdi:
-            cause = f"there is no CDI spec for {CDI_KIND}, so Podman cannot grant a GPU"
-            yield warning("cdi_missing", cause, f"with nvidia-container-toolkit, {_generate('/etc/cdi/nvidia.yaml')}")
+        if podman and not specs:
+            cause = f"there is no CDI spec for {cdi.KIND}, so Podman cannot grant a GPU"
+            yield warning("cdi_missing", cause, f"with nvidia-container-toolkit, {cdi.how_to_generate()}")
 
     # Opening the usual socket can start a socket-activated engine, so only one that the user names is asked.
     if facts.environ.get("DOCKER_HOST"):
         yield _check_engine(facts)
     elif docker:
         yield unchecked("engine", "whether the Docker engine answers", "name it in DOCKER_HOST to have it asked")
+    elif podman:
+        from tflaunch.launch.engine import PODMAN_SOCKET
 
-
-def _generate(path: Path | str) -> str:
-    return f"run `sudo nvidia-ctk cdi generate --output={path}`"
-
-
-def _cdi_files() -> list[Path]:
-    return [
-        path for folder in CDI_FOLDERS for kind in ("yaml", "json") for path in sorted(Path(folder).glob(f"*.{kind}"))
-    ]
+        yield unchecked("engine", "whether Podman answers on its socket, as `run --image` needs", PODMAN_SOCKET)
 
 
 def _check_cdi(path: Path, host: Host) -> Finding | None:
     try:
-        data = path.read_bytes()
-        if not re.search(rf"""kind"?:\s*["']?{CDI_KIND}\b""".encode(), data):
-            return None
-        spec = (msgspec.json if path.suffix == ".json" else msgspec.yaml).decode(data, type=_CdiSpec)
+        spec = cdi.read_spec(path)
     except OSError as problem:
         return unchecked("cdi", f"the CDI spec {path}: {problem.strerror}")
     except (ValueError, yaml.YAMLError) as problem:
         return warning(
-            "cdi_invalid", f"{path} is not a valid CDI spec: {str(problem).splitlines()[0]}", _generate(path)
+            "cdi_invalid", f"{path} is not a valid CDI spec: {str(problem).splitlines()[0]}", cdi.how_to_generate(path)
         )
+    if not spec:
+        return None
     if gone := [mount.host_path for mount in spec.container_edits.mounts if not os.path.exists(mount.host_path)]:
         cause = f"{path} mounts {gone[0]}, which is gone, as after a driver upgrade; containers will not start"
-        return warning("cdi_stale_driver", cause, _generate(path))
+        return warning("cdi_stale_driver", cause, cdi.how_to_generate(path))
     listed = {device.name for device in spec.devices if device.name.startswith(("GPU-", "MIG-"))}
     present = {gpu.uuid for gpu in host.devices if not gpu.mig_enabled}
     if listed and (differing := sorted(listed ^ present)) and not any(gpu.fault for gpu in host.gpus):
         cause = f"{path} was made for other cards or MIG slices than are here now ({differing[0]})"
-        return warning("cdi_stale_devices", cause, _generate(path))
+        return warning("cdi_stale_devices", cause, cdi.how_to_generate(path))
     return ok("cdi", f"the CDI spec {path} fits this driver and these cards")
 
 
 def _check_engine(facts: Facts) -> Finding:
-    finding = isolated(lambda: _ask_engine(facts.environ), facts.timeout)
+    finding = isolated(lambda: _ask_engine(facts.environ, bool(facts.host.gpus)), facts.timeout)
     if isinstance(finding, NoAnswer):
         return warning("engine_hangs", f"the engine at {facts.environ['DOCKER_HOST']} {finding.what}", "restart it")
     return finding
 
 
-def _ask_engine(environ: Mapping[str, str]) -> Finding:
+def _ask_engine(environ: Mapping[str, str], has_gpus: bool) -> Finding:
     import docker
+
+    from tflaunch.launch.container_gpus import NEWER_PODMAN, engine_gpus
 
     subject = f"the engine at {environ['DOCKER_HOST']}"
     try:
-        info = docker.from_env(environment=environ).info()
+        client = docker.from_env(environment=environ)
+        info, gpus = client.info(), engine_gpus(client)
     except (docker.errors.DockerException, OSError) as problem:
         if "Permission denied" in str(problem):
             return warning(
                 "engine_refuses", f"{subject} refuses this user", "join the `docker` group, and log in again"
             )
         return warning("engine_unreachable", f"{subject} does not answer ({problem})", "start it, or mend DOCKER_HOST")
+    if has_gpus and gpus.is_too_old:
+        return warning("podman_old", f"{subject} is Podman {gpus.podman}, whose socket grants no GPU", NEWER_PODMAN)
+    if gpus.podman:
+        return ok("engine", f"{subject} is Podman {gpus.podman}; render Compose files for it with --cdi")
+    has_hook = shutil.which(cdi.HOOK, path=environ.get("PATH"))
+    if has_gpus and not has_hook and not gpus.has_cdi and cdi.listed_gpus(cdi.FOLDERS):
+        cause = f"{subject} does not read CDI specs, and NVIDIA's hook is missing, so it cannot grant a GPU"
+        return warning("engine_lacks_cdi", cause, f"use Docker 28.2 or later, or {TOOLKIT_STEPS}")
+    if gpus.listed and not has_hook:
+        return ok("engine", f"{subject} grants GPUs through CDI only; render Compose files for it with --cdi")
     runtimes = ", ".join(sorted(info.get("Runtimes") or {})) or "none"
     return ok("engine", f"{subject} is version {info.get('ServerVersion')}, with the runtimes {runtimes}")

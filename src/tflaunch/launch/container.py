@@ -48,10 +48,14 @@ def run_in_image(image: str, loaded: LoadedSpec, target: Target, *, quiet: bool,
     trace = trace and resolve_path(job, trace)
     mounts, secrets = mounts_for(job, target, trace), secrets_for(job)
     _warn_of_cluster(loaded)
+    if job.deploy.replicas > 1:
+        job.warn("deploy.replicas", "--image runs only one")
+    for notice in dict.fromkeys(job.notices):
+        say(notice)
     with engine_errors():
         client = connect()
         config = ensure_image(client, image)
-        settings = {"image": image, "mounts": mounts, "environment": secrets} | identity_for(job, client.info())
+        settings = {"image": image, "mounts": mounts, "environment": secrets} | identity_for(job, client)
         built_by_init = OWN_ENTRYPOINT in (config.get("Entrypoint") or ())
         if target.python is None and (built_by_init or has_tflaunch(client, settings)):
             words = list(target.arguments) or own_command(image, config.get("Cmd") or [])
@@ -82,7 +86,7 @@ def _run_with_its_tflaunch(
             leases = str(lease_folder(os.environ).absolute())
             environment |= {"TFLAUNCH_LEASE": ",".join(tokens), "TFLAUNCH_LEASE_DIR": leases}
             mounts = with_mount(mounts, leases)
-        settings = settings | gpus_and_limits(job, plan) | ports_and_shared_memory(job, plan)
+        settings = settings | gpus_and_limits(job, plan, client) | ports_and_shared_memory(job, plan)
         settings |= {
             "entrypoint": ["tflaunch", "run"],
             "command": [*options, *words],

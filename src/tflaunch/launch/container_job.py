@@ -138,7 +138,7 @@ class ContainerJob:
         environments: list[dict[str, str]],
     ) -> Iterator[tuple[list[str], list[dict[str, str]]]]:
         """Make a container for each environment. Yields the command that runs one, and the environments for that."""
-        settings = self.settings | gpus_and_limits(self.job, plan)
+        settings = self.settings | gpus_and_limits(self.job, plan, self.client)
         settings |= {"entrypoint": [*contents.entrypoint, START_SCRIPT], "stdin_open": True}
         settings["environment"] = settings["environment"] | {GRANT_VARIABLE: plan.env.get(GRANT_VARIABLE, "void")}
         handoff = read_handoff(environments[0])

@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from docker.types import DeviceRequest, Mount
+from docker.types import Mount
+from msgspec.structs import replace
 
+from tflaunch.launch.container_gpus import engine_gpus
 from tflaunch.launch.target import Target
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.errors import SpecError, UsageError
 from tflaunch.protocol.files import expand_path
 from tflaunch.render.workload import KEPT_FOLDERS, Workload
+from tflaunch.spec.deploy_kinds import HOST_VARIABLE, Volume
 
 # A folder of the host mounted at one of these would hide what the image needs to start.
 SYSTEM_FOLDERS = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/opt/venv", "/proc", "/sys", "/usr", "/usr/local")
@@ -27,10 +31,22 @@ def secrets_for(job: Workload) -> dict[str, str]:
     return {secret.env: os.environ[secret.env] for secret in job.deploy.secrets}
 
 
+def volumes_of(job: Workload) -> list[Volume]:
+    def value_of(variable: re.Match[str]) -> str:
+        if not os.environ.get(variable[1]):
+            raise job.refusal("deploy.volumes", f"{variable[1]} is not set", "export it in this shell")
+        return os.environ[variable[1]]
+
+    return [
+        replace(volume, host=HOST_VARIABLE.sub(value_of, volume.host or "")) if volume.expand else volume
+        for volume in job.host_volumes(named=True, expanded=True)
+    ]
+
+
 def resolve_path(job: Workload, written: str) -> str:
     """A path that means the same in the container, where HOME differs and a link may lead out of the mounts."""
     path = Path(expand_path(written))
-    on_volume = any(path.is_relative_to(volume.path) for volume in job.host_volumes())
+    on_volume = any(path.is_relative_to(volume.path) for volume in volumes_of(job))
     return str(path) if on_volume else os.path.realpath(path)
 
 
@@ -46,8 +62,10 @@ def move_off_volumes(job: Workload) -> None:
     for key in ("checkpoint.dir", "report.dir", "report.expect"):
         section, name = key.split(".")
         path = Path(getattr(getattr(job.spec, section), name) or "")
-        if holders := [volume for volume in job.host_volumes() if path.is_relative_to(volume.path)]:
+        if holders := [volume for volume in volumes_of(job) if path.is_relative_to(volume.path)]:
             volume = max(holders, key=lambda volume: len(volume.path))
+            if volume.volume:
+                raise job.refusal(key, f"{path} is on a named volume", "choose a folder of this machine")
             if volume.read_only and name == "dir":
                 raise job.refusal(key, f"{path} is on a read-only volume", "choose a folder that can be written")
             job.change(section, **{name: str(job.host_path(volume.host or "") / path.relative_to(volume.path))})
@@ -56,7 +74,7 @@ def move_off_volumes(job: Workload) -> None:
 def mounts_for(job: Workload, target: Target, trace: str | None) -> list[Any]:
     """Folders keep their paths, so that arguments and tracebacks mean the same on both sides."""
     spec, here = job.spec, Path.cwd()
-    volumes = job.host_volumes()
+    volumes = volumes_of(job)
     # A script that is not here may be the image's own.
     script = target.script if target.script and target.script.exists() else None
     code = (os.path.abspath(script.parent), script.parent.resolve(), script.resolve().parent) if script else ()
@@ -74,7 +92,10 @@ def mounts_for(job: Workload, target: Target, trace: str | None) -> list[Any]:
             raise SpecError(f"cannot mount {path}: {error.strerror}") from None
         mounts[str(path)] = Mount(str(path), str(path), type="bind", read_only=path not in (here, *written))
     for volume in volumes:
-        source = job.host_path(volume.host or "")
+        if not volume.host:
+            mounts[volume.path] = Mount(volume.path, volume.volume, read_only=volume.read_only)
+            continue
+        source = job.host_path(volume.host)
         if not source.exists():
             raise job.refusal("deploy.volumes", f"{source} does not exist", "make it, or correct the path")
         mounts[volume.path] = Mount(volume.path, str(source), type="bind", read_only=volume.read_only)
@@ -86,11 +107,12 @@ def _make_mount_points(mounts: dict[Path, Any]) -> None:
     """For a mount within another. The engine would make it as root, and cannot where the outer one is read-only."""
     for path, inner in mounts.items():
         outer = next((parent for parent in path.parents if parent in mounts), None)
-        if outer and not mounts[outer]["ReadOnly"]:
+        if outer and not mounts[outer]["ReadOnly"] and mounts[outer]["Type"] == "bind":
             point = mounts[outer]["Source"] / path.relative_to(outer)
             with contextlib.suppress(OSError):
                 point.parent.mkdir(parents=True, exist_ok=True)
-                point.mkdir() if os.path.isdir(inner["Source"]) else point.touch(exist_ok=False)
+                is_folder = inner["Type"] == "volume" or os.path.isdir(inner["Source"])
+                point.mkdir() if is_folder else point.touch(exist_ok=False)
 
 
 def with_mount(mounts: list[Any], path: str) -> list[Any]:
@@ -98,19 +120,21 @@ def with_mount(mounts: list[Any], path: str) -> list[Any]:
     return [*(mount for mount in mounts if mount["Target"] != path), Mount(path, path, type="bind")]
 
 
-def identity_for(job: Workload, engine: dict[str, Any]) -> dict[str, Any]:
+def identity_for(job: Workload, client: Any) -> dict[str, Any]:
+    # Podman applies SELinux by default, which would keep the job from its folders and the GPUs' device files.
+    access = {"security_opt": ["label=disable"]} if engine_gpus(client).podman else {}
     if job.deploy.user:
-        return {"user": job.deploy.user}
+        return access | {"user": job.deploy.user}
     # A rootless engine maps the container's root to the caller.
-    if "name=rootless" in (engine.get("SecurityOptions") or ()):
-        return {"user": "0:0"}
-    return {"user": f"{os.getuid()}:{os.getgid()}", "group_add": list(map(str, os.getgroups()))}
+    if "name=rootless" in (client.info().get("SecurityOptions") or ()):
+        return access | {"user": "0:0"}
+    return access | {"user": f"{os.getuid()}:{os.getgid()}", "group_add": list(map(str, os.getgroups()))}
 
 
-def gpus_and_limits(job: Workload, plan: Plan) -> dict[str, Any]:
-    deploy, uuids = job.deploy, [gpu.uuid for gpu in plan.gpus]
+def gpus_and_limits(job: Workload, plan: Plan, client: Any) -> dict[str, Any]:
+    deploy = job.deploy
     return {
-        "device_requests": [DeviceRequest(driver="nvidia", device_ids=uuids, capabilities=[["gpu"]])] * bool(uuids),
+        "device_requests": [engine_gpus(client).request(plan.gpus)] if plan.gpus else [],
         "nano_cpus": deploy.cpus and math.ceil(deploy.cpus * 1e9),
         "mem_limit": deploy.memory and deploy.memory << 20,
     }

@@ -1,8 +1,9 @@
-"""Reaching the Docker engine, and its errors as causes and fixes."""
+"""Reaching the engine, Docker or Podman, and its errors as causes and fixes."""
 
 from __future__ import annotations
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,21 +11,20 @@ from urllib.parse import urlsplit
 import docker
 from docker.errors import APIError, DockerException, ImageNotFound
 
+from tflaunch.host import cdi
 from tflaunch.protocol.errors import GpuUnavailable, TflaunchError, TryLater, UsageError
 from tflaunch.protocol.messages import say
 
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 TOOLKIT_FIX = "`tflaunch doctor` checks the driver and the NVIDIA Container Toolkit, and gives the steps"
+PODMAN_SOCKET = (
+    "run `systemctl --user start podman.socket` and `export DOCKER_HOST=unix://$XDG_RUNTIME_DIR/podman/podman.sock`"
+)
 # Words of the engine's message, and what they mean. The first match counts.
 KNOWN_ERRORS: tuple[tuple[str, type[TflaunchError], str, str], ...] = (
     ("could not select device driver", GpuUnavailable, "Docker cannot give a container GPUs", TOOLKIT_FIX),
     ("known GPU vendor", GpuUnavailable, "Docker cannot give a container GPUs", TOOLKIT_FIX),
-    (
-        "unresolvable CDI devices",
-        GpuUnavailable,
-        "the engine's list of CDI devices lacks a card",
-        "renew it: `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`",
-    ),
+    ("unresolvable CDI devices", GpuUnavailable, "the engine's CDI specs lack a card", cdi.how_to_generate()),
     ("nvidia-container", GpuUnavailable, "the NVIDIA Container Toolkit refused the cards", TOOLKIT_FIX),
     ("port is already allocated", TryLater, "a port of deploy.ports is taken", "stop its user, or publish another"),
     ("address already in use", TryLater, "a port of deploy.ports is taken", "stop its user, or publish another"),
@@ -44,13 +44,15 @@ def engine_errors() -> Iterator[None]:
         for words, kind, cause, fix in KNOWN_ERRORS:
             if words in said:
                 raise kind(f"{cause} ({said})", fix) from None
-        raise GpuUnavailable(f"the Docker engine refused the job: {said}") from None
+        raise GpuUnavailable(f"the engine refused the job: {said}") from None
     except (DockerException, OSError) as error:
         if "Permission denied" in str(error):
             raise GpuUnavailable(
                 "this user may not use the Docker engine's socket",
                 "run `sudo usermod -aG docker $USER`, then log in again",
             ) from None
+        if shutil.which("podman") and not shutil.which("dockerd"):
+            raise GpuUnavailable(f"Podman's socket does not answer ({error})", PODMAN_SOCKET) from None
         raise GpuUnavailable(
             f"the Docker engine does not answer ({error})",
             "start it (`sudo systemctl start docker`), and check DOCKER_HOST and `docker context ls`",

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+# With this variable set, a worker that ends only because another did has this status, which a Job does not count.
+BYSTANDER_VARIABLE = "TFLAUNCH_MARK_BYSTANDERS"
+BYSTANDER_STATUS = 79
+
 
 class TflaunchError(Exception):
     """What went wrong and, where it is known, what to do about it."""

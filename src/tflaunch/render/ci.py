@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import shlex
 
 from tflaunch.render.documents import filled, patched, to_yaml, to_yaml_without_dollars
-from tflaunch.render.workload import LOCKS, Workload, docker_size, spec_text
+from tflaunch.render.workload import LOCKS, Workload, docker_size
 
 # What makes a run on a shared runner fair and repeatable, wherever the spec does not say otherwise.
 GPU_DEFAULTS = {"gpus.exclusive": "true", "gpus.wait": "30m"}
 RUN_DEFAULTS = {"runtime.seed": "0", "runtime.deterministic": "true", "report.dir": "tflaunch-report"}
+# The runner cannot delete root's files, so its next checkout would fail.
+GIVE_BACK = {
+    "name": "Give the files back to the runner's user",
+    "if": "always()",
+    "run": 'chown -hR "$(stat -c %u:%g "$GITHUB_WORKSPACE")" "$GITHUB_WORKSPACE" "$RUNNER_TEMP"',
+}
 GITLAB_KEYWORDS = ("cache", "default", "image", "include", "pages", "services", "stages", "types", "variables")
 GITLAB_RESERVED = (*GITLAB_KEYWORDS, "workflow", "spec", "true", "false", "nil")
 
@@ -28,7 +35,7 @@ def render_github(job: Workload) -> str:
         *([f"--cpus {deploy.cpus:g}"] if deploy.cpus else []),
         *([f"--memory {docker_size(deploy.memory)}"] if deploy.memory else []),
     ]
-    env = filled(TFLAUNCH_SPEC_YAML=spec_text(job.spec, to_yaml_without_dollars), TFLAUNCH_GRANTED="all" * has_gpus)
+    env = filled(TFLAUNCH_SPEC_YAML=job.spec_text(to_yaml_without_dollars), TFLAUNCH_GRANTED="all" * has_gpus)
     env |= {secret.env: f"${{{{ secrets.{secret.env} }}}}" for secret in deploy.secrets}
     record = {"name": f"{deploy.name}-record", "path": _record(job), "if-no-files-found": "warn"}
     body = {
@@ -42,7 +49,12 @@ def render_github(job: Workload) -> str:
     }
     # No pull_request: it would run a stranger's code on this runner.
     workflow = {"name": deploy.name, "on": ["push", "workflow_dispatch"], "permissions": {"contents": "read"}}
-    return to_yaml(patched(workflow | {"jobs": {deploy.name: body}}, deploy.github.patch))
+    workflow = patched(workflow | {"jobs": {deploy.name: body}}, deploy.github.patch)
+    if (deploy.user or "0").partition(":")[0] == "0":
+        # After the patch, whose steps also write as root.
+        with contextlib.suppress(KeyError, TypeError, AttributeError):
+            workflow["jobs"][deploy.name]["steps"].append(GIVE_BACK)
+    return to_yaml(workflow)
 
 
 def render_gitlab(job: Workload) -> str:
@@ -64,7 +76,7 @@ def render_gitlab(job: Workload) -> str:
     body = filled(
         image=filled(name=deploy.image, docker=filled(user=deploy.user)),
         tags=deploy.gitlab.tags,
-        variables={"TFLAUNCH_SPEC_YAML": spec_text(job.spec, to_yaml_without_dollars)},
+        variables={"TFLAUNCH_SPEC_YAML": job.spec_text(to_yaml_without_dollars)},
         script=[*[lease_check] * has_gpus, *_secret_checks(job), _run_line(job)],
         artifacts={"when": "always", "paths": [_record(job)]},
     )
@@ -93,13 +105,14 @@ def _check(job: Workload) -> None:
 
 def _volumes(job: Workload) -> list[str]:
     mounts = [f"{LOCKS}:{LOCKS}"] * bool(job.gpus.count)
-    for volume in job.host_volumes():
-        mount = f"{volume.host}:{volume.path}"
-        if not mount.startswith("/") or mount.count(":") > 1 or "$" in mount or '"' in mount:
+    for volume in job.host_volumes(named=True):
+        mount = f"{volume.host or volume.volume}:{volume.path}"
+        if not (volume.volume or mount.startswith("/")) or mount.count(":") > 1 or "$" in mount or '"' in mount:
             raise job.refusal(
                 "deploy.volumes",
-                f"a runner cannot mount {volume.host}",
-                "use a profile that gives an absolute path on the runner, with no colon, quote or $",
+                f"a runner cannot mount {mount}",
+                "use a profile that gives an absolute path on the runner, with no colon, quote or $, "
+                "or a named volume, as {volume: NAME, path: PATH}",
             )
         mounts.append(mount + ":ro" * volume.read_only)
     return mounts

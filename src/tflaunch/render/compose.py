@@ -8,16 +8,41 @@ from collections.abc import Sequence
 from typing import Any
 
 from tflaunch.render.documents import Document, Replacing, filled, patched, to_yaml
-from tflaunch.render.workload import APP, CACHE, LOCKS, OUTPUTS, Workload, docker_size, spec_text
-from tflaunch.spec.deploy_kinds import Volume
+from tflaunch.render.workload import (
+    APP,
+    CACHE,
+    HEALTH_EVERY_S,
+    HEALTH_FAILURES,
+    HEALTH_START_S,
+    HEALTH_TIMEOUT_S,
+    LOCKS,
+    OUTPUTS,
+    Workload,
+    docker_size,
+)
+from tflaunch.spec.deploy_kinds import HOST_VARIABLE, Volume
 
 EXACT_ID = re.compile(r"\d+(:\d+)?|(GPU|MIG)-[0-9a-f-]{36}")
 NAMED_VOLUMES = {OUTPUTS: "outputs", CACHE: "cache"}
+# The image has no curl. A proxy in the environment must not be asked for the container's own port.
+FETCH = "import sys, urllib.request as u; u.build_opener(u.ProxyHandler({})).open(sys.argv[1])"
+UNSET = "set it in your shell or in .env"
+
+
+class Interpolated(str):
+    """Text whose variables Compose is meant to expand."""
 
 
 def render_compose(job: Workload, *, cdi: bool = False, override: bool = False) -> str:
     names = job.worker_names() if job.workers > 1 else [job.deploy.name]
     _settle_gpus(job)
+    job.check_replicas()
+    if job.deploy.replicas > 1 and job.deploy.ports:
+        raise job.refusal(
+            "deploy.replicas",
+            "only one container can publish a port of the host",
+            "use `replicas: 1` for Compose, or remove deploy.ports and reach them through a proxy on their network",
+        )
     volumes = _volumes(job)
     for key in job.keep_folders(volumes):
         raise job.refusal(key, "this folder is on a read-only volume", "put it under a writable one")
@@ -25,9 +50,10 @@ def render_compose(job: Workload, *, cdi: bool = False, override: bool = False) 
     for index, name in enumerate(names):
         grant = _grant(job, index)
         service = _literal(_service(job, volumes, grant, names, index) | _devices(grant, cdi, override))
-        service["environment"] |= {s.env: f"${{{s.env}:?set it in your shell or in .env}}" for s in job.deploy.secrets}
+        service["environment"] |= {s.env: f"${{{s.env}:?{UNSET}}}" for s in job.deploy.secrets}
         services[name] = service
-    named: Document = {NAMED_VOLUMES[volume.path]: {} for volume in volumes if not volume.host}
+    # Without `name`, Compose would put the project's name in front, and `run --image` would get another volume.
+    named = {_volume_key(volume): filled(name=volume.volume) for volume in volumes if not volume.host}
     return to_yaml(patched(filled(services=services, volumes=named), job.deploy.compose.patch))
 
 
@@ -76,18 +102,31 @@ def _cdi_device(card: str) -> str | Document:
 
 def _volumes(job: Workload) -> list[Volume]:
     code = job.deploy.compose.code
-    volumes = {volume.path: volume for volume in [*([Volume(APP, code)] if code else []), *job.host_volumes()]}
+    volumes = {
+        volume.path: volume
+        for volume in [*([Volume(APP, code)] if code else []), *job.host_volumes(named=True, expanded=True)]
+    }
     if APP not in volumes:
         volumes.setdefault(OUTPUTS, Volume(OUTPUTS))
     volumes.setdefault(CACHE, Volume(CACHE))
     return list(volumes.values())
 
 
+def _volume_key(volume: Volume) -> str:
+    return f"named-{volume.volume}" if volume.volume else NAMED_VOLUMES[volume.path]
+
+
 def _mount(job: Workload, volume: Volume) -> str | Document:
     if not volume.host:
-        return f"{NAMED_VOLUMES[volume.path]}:{volume.path}"
+        return f"{_volume_key(volume)}:{volume.path}" + ":ro" * volume.read_only
+    source = volume.host if volume.expand and HOST_VARIABLE.match(volume.host) else _rebased(job, volume.host)
+    if volume.expand:
+        parts = enumerate(HOST_VARIABLE.split(source))
+        source = Interpolated(
+            "".join(f"${{{part}:?{UNSET}}}" if place % 2 else _literal(part) for place, part in parts)
+        )
     # Left to itself, Docker makes a missing folder, empty and owned by root.
-    mount = {"type": "bind", "source": _rebased(job, volume.host), "target": volume.path}
+    mount = {"type": "bind", "source": source, "target": volume.path}
     return mount | filled(read_only=volume.read_only or None, bind={"create_host_path": False})
 
 
@@ -113,7 +152,7 @@ def _build(job: Workload) -> Document | None:
 
 def _service(job: Workload, volumes: list[Volume], grant: Sequence[str], names: list[str], index: int) -> Document:
     deploy, first = job.deploy, index == 0
-    environment = filled(TFLAUNCH_SPEC_YAML=spec_text(job.spec), TFLAUNCH_GRANTED=",".join(grant))
+    environment = filled(TFLAUNCH_SPEC_YAML=job.spec_text(), TFLAUNCH_GRANTED=",".join(grant))
     if job.workers > 1:
         environment |= {"TFLAUNCH_WORKERS": ",".join(names), "TFLAUNCH_WORKER_INDEX": str(index)}
     return filled(
@@ -122,8 +161,10 @@ def _service(job: Workload, volumes: list[Volume], grant: Sequence[str], names: 
         build=_build(job) if first else None,
         pull_policy="never" if deploy.compose.build and not first else None,
         command=job.command,
-        user=deploy.user,
+        user=deploy.user or (deploy.compose.code and deploy.compose.code_owner),
         restart="unless-stopped" if deploy.kind == "service" else None,
+        scale=deploy.replicas if deploy.replicas > 1 else None,
+        healthcheck=_healthcheck(*job.health_check) if job.health_check else None,
         environment=environment,
         ports=[f"{port.address}:{port.published}:{port.target}" for port in deploy.ports if first],
         volumes=[*(_mount(job, volume) for volume in volumes), *[f"{LOCKS}:{LOCKS}"] * bool(grant)],
@@ -134,8 +175,20 @@ def _service(job: Workload, volumes: list[Volume], grant: Sequence[str], names: 
     )
 
 
+def _healthcheck(port: int, path: str) -> Document:
+    return {
+        "test": ["CMD", "python3", "-c", FETCH, f"http://127.0.0.1:{port}{path}"],
+        "interval": f"{HEALTH_EVERY_S}s",
+        "timeout": f"{HEALTH_TIMEOUT_S}s",
+        "retries": HEALTH_FAILURES,
+        "start_period": f"{HEALTH_START_S}s",
+    }
+
+
 def _literal(value: Any) -> Any:
     """Keep Compose from reading `$` as the start of a variable."""
+    if isinstance(value, Interpolated):
+        return str(value)
     if isinstance(value, dict):
         return {key: _literal(child) for key, child in value.items()}
     if isinstance(value, list):

@@ -35,6 +35,16 @@ def device_request(job: Workload) -> Document:
     expressions = _expressions(job)
     if any(len(expression) > MOST_EXPRESSION for expression in expressions):
         raise job.refusal("gpus", "too many ids or names for one claim", "choose by `min_memory` or `min_compute`")
+    if ids and job.deploy.replicas > 1:
+        raise job.refusal("deploy.replicas", "only one replica can hold these cards", "use `among` with a `count`")
+    if job.deploy.k8s.queue and not count:
+        job.warn("deploy.k8s.queue", "Kueue rejects a claim for all cards, so this job would not start; write a count")
+    if job.deploy.k8s.queue and expressions:
+        job.warn(
+            "deploy.k8s.queue",
+            "Kueue up to 0.17 rejects a claim that selects cards, so this job would not start there; "
+            "ask only for a count, and choose the nodes with deploy.k8s.node_selector",
+        )
     if ids and job.workers > 1:
         job.change("gpus", device_ids=(), count=count)
         job.notice("gpus.device_ids", "the workers get these cards in the order that the scheduler chooses")

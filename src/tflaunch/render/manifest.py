@@ -39,4 +39,4 @@ def render(
     missing = [f"there is no {DEFAULT_NAME} here, so this is for an empty spec"] * (loaded.source is None)
     # A line break would end the comment.
     one_line = "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in command)
-    return f"{HEADER}{one_line}\n{body}", [*loaded.warnings, *missing, *job.notices]
+    return f"{HEADER}{one_line}\n{body}", [*loaded.warnings, *missing, *dict.fromkeys(job.notices)]

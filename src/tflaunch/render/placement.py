@@ -38,6 +38,12 @@ def gpu_limit(job: Workload) -> dict[str, int]:
             "ask for one without `exclusive` and `idle`, or remove this key",
         )
     own_resource = gpus.mig and k8s.platform != "gke" and k8s.mig_strategy == "mixed"
+    if own_resource and not k8s.resource and "deploy.k8s.mig_strategy" not in job.loaded.places:
+        job.notice(
+            "gpus.mig",
+            "assuming the MIG strategy `mixed`. The GPU Operator's default is `single`, under which this pod stays "
+            "Pending; set deploy.k8s.mig_strategy to what `kubectl get nodes -L nvidia.com/mig.strategy` shows",
+        )
     default = f"nvidia.com/mig-{gpus.mig}".replace("+", ".") if own_resource else GPU
     return {k8s.resource or default: job.gpus_each}
 

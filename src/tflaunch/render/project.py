@@ -170,12 +170,12 @@ class Project:
 
         def options(profile: str | None, **defaults: str) -> SpecOptions:
             """Their own spec may say nothing of containers, and is not ours to edit."""
-            settings = {f"deploy.{key.replace('_', '.')}": value for key, value in defaults.items()}
+            settings = {f"deploy.{key.replace('_', '.', 1)}": value for key, value in defaults.items()}
             unsaid = tuple(f"{key}={value}" for key, value in settings.items() if key not in given)
             return SpecOptions(str(spec), profile if profile in known else None, None, unsaid)
 
         image = f"{self.name}:latest"
-        local = {"compose_build": self.dockerfile, "compose_code": ".", "user": self._owner()}
+        local = {"compose_build": self.dockerfile, "compose_code": ".", "compose_code_owner": self._owner()}
         self._add_manifest(f"{self.compose}.yaml", "compose", options(None, image=image, **local))
         cpu = options("cpu", **local)
         if not cpu.profile:

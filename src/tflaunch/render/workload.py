@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import posixpath
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -17,7 +19,8 @@ from tflaunch.protocol.files import expand_path
 from tflaunch.render.documents import Document, to_yaml
 from tflaunch.spec.deploy import Deploy
 from tflaunch.spec.deploy_kinds import Volume
-from tflaunch.spec.load import LoadedSpec
+from tflaunch.spec.document import parse
+from tflaunch.spec.load import DEFAULT_NAME, REPLACES_LINE, LoadedSpec, says_the_same
 from tflaunch.spec.model import Gpus, Spec
 from tflaunch.spec.section import as_document
 
@@ -30,6 +33,8 @@ LOCKS = posixpath.dirname(DEFAULT_DIR)
 IMAGE_USER = 1000
 # What `count: all` is taken to mean where memory must be sized ahead.
 MANY_GPUS = 8
+# A service's health check: every so often, this long to answer, so many failures in a row, and time to load a model.
+HEALTH_EVERY_S, HEALTH_TIMEOUT_S, HEALTH_FAILURES, HEALTH_START_S = 10, 5, 6, 1800
 KEPT_FOLDERS = ("checkpoint.dir", "report.dir", "runtime.cache")
 
 
@@ -47,12 +52,45 @@ class Workload:
         for secret in self.deploy.secrets:
             if secret.env in self.spec.env:
                 raise self.refusal("deploy.secrets", f"{secret.env} is also under `env`", "keep one of the two")
+        self._check_service()
+
+    def _check_service(self) -> None:
+        deploy = self.deploy
+        for key, is_set in (("replicas", deploy.replicas > 1), ("health", deploy.health)):
+            if is_set and deploy.kind != "service":
+                raise self.refusal(f"deploy.{key}", "only a service has this", "set `kind: service`, or remove it")
+        if deploy.health and not (deploy.health.port or deploy.ports):
+            raise self.refusal("deploy.health", "there is no port to check", "add `port`, or deploy.ports")
 
     def refusal(self, key: str, cause: str, fix: str) -> SpecError:
         return SpecError(f"{self.loaded.where(key)}: {cause}", fix)
 
     def notice(self, key: str, text: str) -> None:
         self.notices.append(f"{self.loaded.where(key)}: {text}")
+
+    def warn(self, key: str, text: str) -> None:
+        self.notices.append(f"warning: {self.loaded.where(key)}: {text}")
+
+    def spec_text(self, write: Callable[[Document], str] = to_yaml) -> str:
+        """The value of TFLAUNCH_SPEC_YAML. The job warns that devices.yaml differs only once the manifest is stale."""
+        source, plain = Path(self.loaded.source or os.devnull), spec_text(self.spec, write)
+        # A spec that lies with the code goes into the image, the checkout or the mounted folder with it.
+        code = (path for depth in range(3) for path in source.parent.glob("*/" * depth + "*.py"))
+        if source.name == DEFAULT_NAME and any(code) and says_the_same(source, parse(plain.encode(), "spec")):
+            return plain
+        return REPLACES_LINE + plain
+
+    @property
+    def health_check(self) -> tuple[int, str] | None:
+        """The container's port, and the path."""
+        health = self.deploy.health
+        return (health.port or self.deploy.ports[0].target, health.path) if health else None
+
+    def check_replicas(self) -> None:
+        for key in ("checkpoint.dir", "report.dir") if self.deploy.replicas > 1 else ():
+            folder = getattr(self.spec, key.partition(".")[0]).dir
+            if folder and "${HOSTNAME}" not in folder:
+                raise self.refusal(key, "every replica would write to this folder", "end it with /${HOSTNAME}")
 
     @property
     def gpus(self) -> Gpus:
@@ -107,16 +145,38 @@ class Workload:
         base = Path(source).parent if source and os.path.isfile(source) else Path()
         return Path(expand_path(path, base))
 
-    def host_volumes(self) -> list[Volume]:
-        """The volumes that Docker mounts. It has a place of its own for outputs and the cache."""
+    def host_volumes(self, *, named: bool = False, expanded: bool = False) -> list[Volume]:
+        """The volumes to mount, without claims for outputs and the cache, which have a place of their own.
+
+        `named` and `expanded` say whether the target can mount a Docker volume, and a path with variables.
+        """
         for volume in self.deploy.volumes:
-            if not volume.host and (volume.read_only or volume.path not in (OUTPUTS, CACHE)):
-                raise self.refusal(
-                    "deploy.volumes",
-                    f"{volume.path} has only a claim, which Docker cannot mount",
-                    "add `host: FOLDER` to it, or give each target a profile with its own volumes",
-                )
-        return [volume for volume in self.deploy.volumes if volume.host]
+            if not (volume.host or volume.volume) and (volume.read_only or volume.path not in (OUTPUTS, CACHE)):
+                cause = "has only a claim, which only Kubernetes can mount"
+            elif volume.volume and not named:
+                cause = "is a named volume, which only Docker and Podman have"
+            elif volume.expand and not expanded:
+                cause = "has a variable in its `host`, which only Compose and `run --image` expand"
+            else:
+                self._notice_compose_syntax(volume)
+                continue
+            fix = "give it a plain `host: FOLDER`, or give each target a profile with its own volumes"
+            raise self.refusal("deploy.volumes", f"{volume.path} {cause}", fix)
+        return [volume for volume in self.deploy.volumes if volume.host or volume.volume]
+
+    def _notice_compose_syntax(self, volume: Volume) -> None:
+        """A `host` is always a folder, but Compose would read these two forms otherwise."""
+        host, path = volume.host or "", volume.path
+        if volume.expand or not host:
+            return
+        if re.search(r"\$\{?[A-Za-z_]", host) and not os.path.exists(self.host_path(host)):
+            braced = json.dumps(re.sub(r"\$\{?(\w+)(?:(?::?[-?+][^}]*)?\})?", r"${\1}", host))
+            other = f"for the variable's value, write {{host: {braced}, expand: true, path: {path}}}"
+        elif re.fullmatch(r"[A-Za-z0-9][\w.-]+", host):
+            other = f"write ./{host} to say so, or {{volume: {host}, path: {path}}} for a named volume"
+        else:
+            return
+        self.notice("deploy.volumes", f"{host} means the folder {self.host_path(host)}; {other}")
 
     def keep_folders(self, volumes: Sequence[Volume]) -> list[str]:
         """Move the spec's folders onto a volume where they would go with the container. Returns those with no place."""
@@ -127,6 +187,8 @@ class Workload:
             if not folder or _lasts(folder, volumes):
                 continue
             moved = posixpath.join(CACHE if name == "cache" else OUTPUTS, section if name == "dir" else "kernels")
+            # Variables keep one job's folder apart from another's.
+            moved = "/".join([moved, *(part for part in folder.split("/") if "${" in part and name == "dir")])
             if _lasts(moved, volumes):
                 self.change(section, **{name: moved})
                 self.notice(key, f"{folder} is on no writable volume, so the container uses {moved}")
@@ -145,7 +207,6 @@ def _lasts(folder: str, volumes: Sequence[Volume]) -> bool:
 
 
 def spec_text(spec: Spec, write: Callable[[Document], str] = to_yaml) -> str:
-    """The value of TFLAUNCH_SPEC_YAML."""
     document = as_document(replace(spec, deploy=Deploy()))
     if spec.gpus and not spec.gpus.device_ids:
         document["gpus"] = {"count": spec.gpus.count} | document["gpus"] if spec.gpus.count else "none"

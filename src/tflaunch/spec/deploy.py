@@ -11,6 +11,7 @@ from tflaunch.spec.deploy_kinds import (
     DNS_LABEL,
     IMAGE,
     LABEL_VALUE,
+    LABELS,
     NAME,
     OBJECT_NAME,
     PATCH,
@@ -19,6 +20,7 @@ from tflaunch.spec.deploy_kinds import (
     RAM,
     RESOURCE,
     SECRETS,
+    URL_PATH,
     USER,
     VOLUMES,
     Port,
@@ -27,7 +29,7 @@ from tflaunch.spec.deploy_kinds import (
     Volume,
     words,
 )
-from tflaunch.spec.kinds import DURATION, PATH, TEXT, choice
+from tflaunch.spec.kinds import BOOLEAN, DURATION, PATH, TEXT, choice, integer
 from tflaunch.spec.section import Section
 
 Patch = Annotated[dict[str, Any], PATCH, "Merged into the output last, for whatever has no key."]
@@ -36,6 +38,7 @@ Patch = Annotated[dict[str, Any], PATCH, "Merged into the output last, for whate
 class Compose(Section, frozen=True):
     build: Annotated[str | None, PATH, "The Dockerfile that makes the image; its folder is the context."] = None
     code: Annotated[str | None, PATH, "A folder mounted over the image's /app, so that edits need no rebuild."] = None
+    code_owner: Annotated[str | None, USER, "Who owns `code`. The job runs as this user, unless `user` is set."] = None
     patch: Patch = field(default_factory=dict)
 
 
@@ -48,6 +51,10 @@ class Kubernetes(Section, frozen=True):
     pull_secrets: Annotated[tuple[str, ...], words(OBJECT_NAME), "Secrets for pulling the image."] = ()
     resource: Annotated[str | None, RESOURCE, "The GPU resource, where the cluster has renamed it."] = None
     mig_strategy: Annotated[str, choice("mixed", "single"), "How the GPU Operator offers MIG slices."] = "mixed"
+    node_selector: Annotated[dict[str, str], LABELS, "Only nodes with these labels."] = field(default_factory=dict)
+    priority_class: Annotated[str | None, OBJECT_NAME, "The pod's PriorityClass."] = None
+    labels: Annotated[dict[str, str], LABELS, "Labels for every object and pod."] = field(default_factory=dict)
+    network_policy: Annotated[bool, BOOLEAN, "Only the job's own pods reach the workers' ports."] = True
     products: Annotated[tuple[Product, ...], PRODUCTS, "Models of card that tflaunch's table lacks."] = ()
     patch: Patch = field(default_factory=dict)
 
@@ -62,12 +69,19 @@ class GitLab(Section, frozen=True):
     patch: Patch = field(default_factory=dict)
 
 
+class Health(Section, frozen=True):
+    port: Annotated[int | None, integer(1, 65535), "The container's port; by default, the first of `ports`."] = None
+    path: Annotated[str, URL_PATH, "The page that answers 200 while the service is well."] = "/"
+
+
 class Deploy(Section, frozen=True):
     name: Annotated[str, NAME, "The name of the service or job."] = "train"
     image: Annotated[str, IMAGE, "The image to run."] = "tflaunch:latest"
     command: Annotated[tuple[str, ...], COMMAND, "What follows `tflaunch run`; by default, the image's own."] = ()
     system_packages: Annotated[tuple[str, ...], words(APT_PACKAGE), "What the image's build installs with apt."] = ()
     kind: Annotated[str, choice("job", "service"), "A job ends; a service is kept running."] = "job"
+    replicas: Annotated[int, integer(1, 1024), "How many copies of a service run, each with the spec's GPUs."] = 1
+    health: Annotated[Health | None, Health, "A service's HTTP check."] = None
     volumes: Annotated[tuple[Volume, ...], VOLUMES, "Folders of the host, or volume claims."] = ()
     secrets: Annotated[tuple[Secret, ...], SECRETS, "Variables whose values stay out of every file."] = ()
     ports: Annotated[tuple[Port, ...], PORTS, "Ports to publish, on loopback unless an address is given."] = ()

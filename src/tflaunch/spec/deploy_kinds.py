@@ -46,6 +46,10 @@ VARIABLE = pattern("a variable's name", r"[A-Za-z_][A-Za-z0-9_]*")
 SECRET_KEY = pattern("letters, digits, hyphens, dots and underscores", r"(?a)[\w.-]{1,253}")
 # apt takes a hyphen at the end to mean "remove".
 APT_PACKAGE = pattern("a Debian package such as libgl1", r"(?a)[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[\w.+:~-]*\w)?")
+VOLUME_NAME = pattern("two or more letters, digits, hyphens, dots and underscores", r"(?a)[A-Za-z0-9][\w.-]{1,127}")
+URL_PATH = pattern("a path such as /health, with %20 for a space", r"/(?:[!\"$&-~]|%[0-9A-Fa-f]{2})*")
+LABEL_KEY = rf"(?a)((?![^/]{{254}}){LABEL}(\.{LABEL})*/)?[A-Za-z0-9]([-.\w]{{0,61}}[A-Za-z0-9])?"
+HOST_VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 RAM = size(smallest_bare=256)
 
 
@@ -63,6 +67,8 @@ class Volume(Section, frozen=True):
     host: Annotated[str | None, PATH, "For Docker: the folder on the host."] = None
     claim: Annotated[str | None, OBJECT_NAME, "For Kubernetes: the volume claim."] = None
     read_only: Annotated[bool, BOOLEAN, "The job cannot write there."] = False
+    volume: Annotated[str | None, VOLUME_NAME, "For Docker: a named volume, in place of `host`."] = None
+    expand: Annotated[bool, BOOLEAN, "${NAME} in `host` is a variable of the shell that starts the job."] = False
 
 
 class Secret(Section, frozen=True):
@@ -120,8 +126,14 @@ def _read_volume(node: Node) -> Volume:
     path = "/" + posixpath.normpath(volume.path).lstrip("/")
     if not volume.path.startswith("/") or path == "/":
         raise Refused("`path` is a folder in the container, such as /data", node)
-    if not volume.host and not volume.claim:
-        raise Refused("add `host` for Docker, `claim` for Kubernetes, or both", node)
+    if not (volume.host or volume.volume or volume.claim):
+        raise Refused("add `host` or `volume` for Docker, `claim` for Kubernetes, or both", node)
+    if volume.host and volume.volume:
+        raise Refused("keep one of `host` and `volume`", node)
+    if volume.expand and (
+        not HOST_VARIABLE.search(volume.host or "") or "${" in HOST_VARIABLE.sub("", volume.host or "")
+    ):
+        raise Refused("`expand` needs a `host` whose variables are written as ${NAME}, with no default", node)
     return replace(volume, path=path)
 
 
@@ -148,6 +160,21 @@ def _read_cpus(node: Node) -> float:
     if not match or not 0.01 <= (cpus := float(match[1]) / (1000 if match[2] else 1)) <= 4096:
         raise Refused
     return round(cpus, 3)
+
+
+def _read_labels(node: Node) -> dict[str, str | None]:
+    if not isinstance(node.value, dict):
+        raise Refused("write each as `name: value`")
+    for name, value in node.value.items():
+        if not re.fullmatch(LABEL_KEY, name):
+            key = Node(name, value.key_place or value.place, quoted=True)
+            raise Refused(
+                "a label's name is like team or example.com/team, with at most 63 characters after the /", key
+            )
+    return {
+        name: None if value.is_null else text_of(value) and LABEL_VALUE.read(value)
+        for name, value in node.value.items()
+    }
 
 
 def _read_patch(node: Node) -> dict[str, Any]:
@@ -193,7 +220,9 @@ COMMAND = Kind(
     _read_command,
     {"type": ["array", "string"], "items": {"type": ["string", "number", "boolean"]}},
 )
-VOLUME = Kind("{path, host, claim, read_only}, or of HOST:PATH[:ro]", _read_volume, Volume, item_as_document)
+VOLUME = Kind(
+    "{path, host, volume, claim, read_only, expand}, or of HOST:PATH[:ro]", _read_volume, Volume, item_as_document
+)
 SECRET = Kind("variable names, or of {env, secret, key}", _read_secret, Secret, item_as_document)
 PORT = Kind(
     "TCP ports such as 8888, 80:8080 or 0.0.0.0:80:8080",
@@ -212,4 +241,5 @@ SECRETS = _list_of(SECRET, lambda secret: secret.env)
 PORTS = _list_of(PORT, lambda port: port.published)
 PRODUCTS = _list_of(PRODUCT)
 CPUS = Kind("a number of CPUs such as 4, 0.5 or 500m", _read_cpus, float | str)
+LABELS = Kind(f"a mapping of labels, each {LABEL_VALUE.allowed}", _read_labels, dict[str, str | float | bool | None])
 PATCH = Kind("a mapping to merge into the output", _read_patch, {"type": "object"})

@@ -19,6 +19,8 @@ from tflaunch.spec.sweep import Trial
 
 DEFAULT_NAME = "devices.yaml"
 SPEC_VARIABLES = ("TFLAUNCH_SPEC_YAML", "TFLAUNCH_SPEC", "TFLAUNCH_PROFILE", "TFLAUNCH_GPUS")
+# At the start of TFLAUNCH_SPEC_YAML, this says that the file is expected to differ.
+REPLACES_LINE = f"# replaces {DEFAULT_NAME}\n"
 
 
 class SpecOptions(Struct, frozen=True):
@@ -77,7 +79,7 @@ def _find(options: SpecOptions, environ: Mapping[str, str], script: Path | None)
     text = environ.get("TFLAUNCH_SPEC_YAML")
     if text and options.path is None:
         document = parse(os.fsencode(text), "TFLAUNCH_SPEC_YAML")
-        hides = default is not None and not _says_the_same(default, document)
+        hides = default is not None and not text.startswith(REPLACES_LINE) and not says_the_same(default, document)
         return document, "TFLAUNCH_SPEC_YAML", [f"TFLAUNCH_SPEC_YAML is used, and {default} differs from it"] * hides
     path = options.path if options.path is not None else environ.get("TFLAUNCH_SPEC") or default
     if path is not None:
@@ -94,7 +96,7 @@ def _read(path: Path) -> Node:
         raise SpecError(f"{path}: cannot read the spec: {error.strerror}") from None
 
 
-def _says_the_same(path: Path, document: Node) -> bool:
+def says_the_same(path: Path, document: Node) -> bool:
     """Whether the file, alone or with one of its profiles, gives the job what `document` gives it."""
 
     def job_of(node: Node, profile: str | None) -> Spec:

@@ -6,10 +6,10 @@ deploy:
   image: $name:latest
   command: $command
   system_packages: [$system_packages]   # installed with apt at each build
-  user: "$user"   # owns this folder, so what the job writes here is yours
   compose:
     build: $dockerfile
     code: .                 # Compose mounts this folder, with its data, over the image's copy of the code
+    code_owner: "$user"   # the job runs as this user, so what it writes here is yours
 
 profiles:
   cpu:
@@ -18,5 +18,4 @@ profiles:
   cluster:
     deploy:
       image: $name:latest   # push the image, and put its full name here
-      user: null
       # volumes: [{claim: datasets, path: /app/data, read_only: true}, {claim: results, path: /app/outputs}]

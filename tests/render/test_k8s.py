@@ -1,0 +1,70 @@
+"""The Kubernetes objects as documents. tests/containers applies and runs them."""
+
+import pytest
+
+OWN_PODS = {"matchLabels": {"app.kubernetes.io/name": "train"}}
+
+
+def objects(command, spec):
+    return {document["kind"]: document for document in command.documents(spec, "k8s")}
+
+
+def test_only_the_jobs_pods_reach_its_workers_except_at_published_ports(command):
+    closed = objects(command, {"gpus": 1, "workers": 2})
+    assert closed["Job"]["spec"]["template"]["metadata"]["labels"] == OWN_PODS["matchLabels"]
+    from_own_pods = {"from": [{"podSelector": OWN_PODS}]}
+    policy = {"podSelector": OWN_PODS, "policyTypes": ["Ingress"], "ingress": [from_own_pods]}
+    assert closed["NetworkPolicy"]["spec"] == policy
+    published = objects(command, {"gpus": 1, "workers": 2, "deploy": {"ports": ["80:6006"]}})
+    assert published["NetworkPolicy"]["spec"]["ingress"] == [from_own_pods, {"ports": [{"port": 6006}]}]
+
+
+@pytest.mark.parametrize("spec", ["gpus: 1", "{gpus: 1, workers: 2, deploy: {k8s: {network_policy: false}}}"])
+def test_no_policy_for_one_worker_or_when_turned_off(command, spec):
+    assert "NetworkPolicy" not in objects(command, spec)
+
+
+def test_labels_are_text_on_every_object_and_a_profile_can_remove_one(command):
+    spec = """
+        gpus: 1
+        workers: 2
+        deploy: {k8s: {queue: a, labels: {example.com/team: 010, spot: true, old: x}}}
+        profiles: {new: {deploy: {k8s: {labels: {old: null}}}}}
+    """
+    *others, job = command.documents(spec, "k8s", "--dra", "--profile", "new")
+    labels = {"example.com/team": "010", "spot": "true"}
+    assert [other["metadata"]["labels"] for other in others] == [labels] * 3
+    assert job["metadata"]["labels"] == labels | {"kueue.x-k8s.io/queue-name": "a"}
+    assert job["spec"]["template"]["metadata"]["labels"] == labels | OWN_PODS["matchLabels"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "deploy", "update"),
+    [
+        (1, {}, None),
+        (1, {"replicas": 2}, {"maxSurge": 0, "maxUnavailable": 1}),
+        ("none", {}, {"maxSurge": 1, "maxUnavailable": 0}),
+        ("none", {"volumes": [{"claim": "c", "path": "/c"}]}, None),
+    ],
+)
+def test_an_update_never_waits_for_what_the_old_pod_holds(command, gpus, deploy, update):
+    spec = objects(command, {"gpus": gpus, "deploy": {"kind": "service", **deploy}})["Deployment"]["spec"]
+    assert spec["strategy"] == ({"type": "RollingUpdate", "rollingUpdate": update} if update else {"type": "Recreate"})
+    assert spec.get("replicas") == deploy.get("replicas")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "k8s", "flags", "words"),
+    [
+        ({"mig": "1g.10gb"}, {}, [], "assuming the MIG strategy `mixed`"),
+        ({"mig": "1g.10gb"}, {"mig_strategy": "mixed"}, [], ""),
+        ({"mig": "1g.10gb"}, {"platform": "gke"}, [], ""),
+        ({"mig": "1g.10gb"}, {}, ["--dra"], ""),
+        ("all", {"queue": "a"}, ["--dra"], "Kueue rejects a claim for all cards"),
+        ({"name": "A100"}, {"queue": "a"}, ["--dra"], "Kueue up to 0.17"),
+        (2, {"queue": "a"}, ["--dra"], ""),
+    ],
+)
+def test_what_would_leave_the_pod_pending_is_said(command, gpus, k8s, flags, words):
+    done = command.render({"gpus": gpus, "deploy": {"k8s": k8s}}, "k8s", *flags)
+    assert (done.returncode, bool(done.stderr), words in done.stderr) == (0, bool(words), True), done.stderr
