@@ -13,7 +13,7 @@ from tflaunch.host.processes import PR_SET_CHILD_SUBREAPER, descendants, die_wit
 from tflaunch.launch.signals import SignalRelay, send
 from tflaunch.launch.target import start_failure
 from tflaunch.launch.worker_output import SharedStream
-from tflaunch.protocol.errors import GpuUnavailable, SpecError, TryLater
+from tflaunch.protocol.errors import BYSTANDER_STATUS, BYSTANDER_VARIABLE, GpuUnavailable, SpecError, TryLater
 from tflaunch.protocol.messages import debug, report_error
 from tflaunch.protocol.peers import PeerLost, Peers
 
@@ -144,7 +144,7 @@ class Supervisor:
             return code
         how = "has gone" if code is None else f"ended with status {shell_status(code)}"
         report_error(TryLater(f"worker {rank} {how}, so the others were stopped", "start all of the workers again"))
-        return TryLater.status
+        return BYSTANDER_STATUS if self.peers and os.environ.get(BYSTANDER_VARIABLE) else TryLater.status
 
     def _running(self) -> set[int]:
         return {child.pid for child in self.children if child.returncode is None}

@@ -87,6 +87,7 @@ def render_gitlab(job: Workload) -> str:
 
 def _check(job: Workload) -> None:
     deploy = job.deploy
+    job.leave_out_sweep()
     if deploy.kind == "service":
         raise job.refusal("deploy.kind", "a CI job must end", "use a profile with `kind: job`")
     if deploy.ports:

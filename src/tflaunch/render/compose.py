@@ -36,6 +36,7 @@ class Interpolated(str):
 def render_compose(job: Workload, *, cdi: bool = False, override: bool = False) -> str:
     names = job.worker_names() if job.workers > 1 else [job.deploy.name]
     _settle_gpus(job)
+    job.leave_out_sweep()
     job.check_replicas()
     if job.deploy.replicas > 1 and job.deploy.ports:
         raise job.refusal(

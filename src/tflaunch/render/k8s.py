@@ -13,9 +13,13 @@ NAME_LABEL = "app.kubernetes.io/name"
 HOPELESS = [SpecError.status, NotExecutable.status, CommandNotFound.status]
 # What Kubernetes gives a whole Job by default.
 RETRIES = 6
+# A trial that fails for its values fails every time.
+TRIAL_RETRIES = 2
 
 
 def render_k8s(job: Workload, *, dra: bool = False) -> str:
+    if job.spec.sweep.size:
+        _settle_sweep(job)
     _check(job)
     deploy = job.deploy
     request = device_request(job) if dra and job.gpus.count else None
@@ -35,6 +39,21 @@ def render_k8s(job: Workload, *, dra: bool = False) -> str:
     if job.workers > 1 or deploy.ports:
         objects.append(_object(job, "v1", "Service", _service(job)))
     return to_yaml(*objects, patched(workload, deploy.k8s.patch))
+
+
+def _settle_sweep(job: Workload) -> None:
+    sweep, way_out = job.spec.sweep, "or render without the sweep: --set sweep=null"
+    if job.workers > 1:
+        raise job.refusal("workers", "each trial of a sweep is one pod", f"give it several GPUs instead, {way_out}")
+    if job.deploy.kind == "service":
+        raise job.refusal("deploy.kind", "a sweep's trials must end", f"use `job`, {way_out}")
+    job.host_names(sweep.size)
+    if job.command:
+        job.loaded.check_placeholders(job.command)
+    if job.spec.gpus is None:
+        job.change("gpus", count=1)
+    if not (sweep.parallel or job.gpus.count or job.deploy.cpus):
+        job.notice("sweep", f"all {sweep.size} trials start at once; limit that with sweep.parallel or deploy.cpus")
 
 
 def _check(job: Workload) -> None:
@@ -80,10 +99,16 @@ def _own_pods(job: Workload) -> dict[str, str]:
 
 
 def _job(job: Workload) -> Document:
+    sweep = job.spec.sweep
     rules: list[Document] = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
-        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": HOPELESS}},
+        {"action": "FailIndex" if sweep.size else "FailJob", "onExitCodes": {"operator": "In", "values": HOPELESS}},
     ]
+    if sweep.size:
+        at_once = min(sweep.parallel or sweep.size, sweep.size)
+        trials = {"completionMode": "Indexed", "completions": sweep.size, "parallelism": at_once}
+        # A limit for each index, so that a trial that fails does not end the others.
+        return trials | {"backoffLimitPerIndex": TRIAL_RETRIES, "podFailurePolicy": {"rules": rules}}
     if job.workers == 1:
         return {"podFailurePolicy": {"rules": rules}}
     # When one worker is evicted or fails, its peers leave with this status. Only the one at fault should count.

@@ -62,6 +62,9 @@ def _container(job: Workload, gpus: dict[str, int], claimed: bool) -> Document:
     if job.workers > 1:
         env.append({"name": "TFLAUNCH_WORKERS", "value": ",".join(f"{n}.{deploy.name}" for n in job.worker_names())})
         env.append({"name": BYSTANDER_VARIABLE, "value": "1"})
+    if job.spec.sweep.size:
+        index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+        env.append({"name": "TFLAUNCH_TRIAL", "valueFrom": {"fieldRef": index}})
     for secret in deploy.secrets:
         reference = {"name": secret.secret or deploy.name, "key": secret.key or secret.env}
         env.append({"name": secret.env, "valueFrom": {"secretKeyRef": reference}})

@@ -23,6 +23,7 @@ from tflaunch.spec.document import parse
 from tflaunch.spec.load import DEFAULT_NAME, REPLACES_LINE, LoadedSpec, says_the_same
 from tflaunch.spec.model import Gpus, Spec
 from tflaunch.spec.section import as_document
+from tflaunch.spec.sweep import placeholders_in
 
 APP = "/app"
 OUTPUTS = "/app/outputs"
@@ -124,16 +125,29 @@ class Workload:
         # Without this, the entrypoint would run `sh -c` outside the spec.
         return ["--", *words]
 
-    def worker_names(self) -> list[str]:
-        names = [f"{self.deploy.name}-{index}" for index in range(self.workers)]
+    def host_names(self, count: int) -> list[str]:
+        names = [f"{self.deploy.name}-{index}" for index in range(count)]
         if len(names[-1]) > 63:
             most = 63 - len(names[-1]) + len(self.deploy.name)
             raise self.refusal(
                 "deploy.name", f"the host name {names[-1]} is longer than 63 characters", f"use at most {most}"
             )
+        return names
+
+    def worker_names(self) -> list[str]:
         if self.deploy.kind == "service":
             raise self.refusal("deploy.kind", "workers train together once, and a service never ends", "use `job`")
-        return names
+        return self.host_names(self.workers)
+
+    def leave_out_sweep(self) -> None:
+        """For a target that runs one job."""
+        if not (names := set(self.spec.sweep.over)):
+            return
+        who = "only `tflaunch sweep`, `render k8s` and `render slurm` run a sweep"
+        if used := sorted(names & placeholders_in([*self.command, *self.spec.env.values()])):
+            fix = "give it a value, as in `-- train.py --lr 0.1` at the end of this command"
+            raise self.refusal("sweep", f"{who}, so nothing would fill in {{{used[0]}}}", fix)
+        self.notice("sweep", f"{who}; this file runs the command once")
 
     def change(self, section: str, **values: object) -> None:
         """Change the spec that goes into the container."""
