@@ -8,6 +8,7 @@ import click
 from tflaunch.cli.options import print_json, python_option, spec_options
 from tflaunch.host.read import load_host
 from tflaunch.launch.acquire import host_for, with_rivals
+from tflaunch.launch.folders import check_writable, with_variables_expanded
 from tflaunch.launch.job import choose_python
 from tflaunch.launch.limitations import as_applied, refuse_old_python
 from tflaunch.launch.target import Target
@@ -36,6 +37,8 @@ def command(
     if host_file:
         host = load_host(host_file)
     else:
+        loaded = with_variables_expanded(loaded, os.environ)
+        check_writable(loaded)
         host = host_for(loaded, os.environ, job.build())
         host = with_rivals(host, os.environ)
     plan = make_plan(loaded, host, os.environ, cluster)

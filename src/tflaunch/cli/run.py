@@ -6,6 +6,7 @@ import click
 from msgspec.structs import replace
 
 from tflaunch.cli.options import python_option, spec_options
+from tflaunch.launch.folders import with_variables_expanded
 from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
 from tflaunch.launch.trial import for_trial, numbered_trial, refuse_placeholders, with_one_gpu_by_default, within
@@ -56,7 +57,7 @@ def command(
     """Run a script, a module or any command under the spec."""
     if target.arguments in (("-m",), ("--",)) or not (target.arguments or image):
         raise click.UsageError("Name what to run: train.py, -m MODULE or -- COMMAND.")
-    loaded = load_spec(options, os.environ, target.script)
+    loaded = with_variables_expanded(load_spec(options, os.environ, target.script), os.environ)
     spec = loaded.spec
     record = replace(spec.report, dir=report or spec.report.dir, expect=expect or spec.report.expect)
     loaded = replace(loaded, spec=replace(spec, report=record))

@@ -9,10 +9,20 @@ from pathlib import Path
 
 from tflaunch.protocol.errors import SpecError, TryLater
 from tflaunch.protocol.files import lock
-from tflaunch.protocol.handoff import STOP_MARK
+from tflaunch.protocol.handoff import STOP_MARK, Handoff
+from tflaunch.spec.model import Spec
 
 # A job that was just killed takes a moment to let go.
 LOCK_PATIENCE_S = 3.0
+
+
+def with_saving(handoff: Handoff, spec: Spec, folder: str | None, ledger: str) -> Handoff:
+    handoff = handoff._replace(checkpoint_dir=folder, fit_ledger=ledger, grace_s=spec.deploy.grace)
+    if every := spec.checkpoint.every:
+        return handoff._replace(
+            save_every_steps=every.steps or None, save_every_s=None if every.steps else every.seconds
+        )
+    return handoff
 
 
 class CheckpointFolder:

@@ -26,6 +26,7 @@ from tflaunch.launch.container_settings import (
     with_mount,
 )
 from tflaunch.launch.engine import connect, engine_errors, ensure_image
+from tflaunch.launch.folders import escaped
 from tflaunch.launch.target import Target
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.model import Plan
@@ -95,7 +96,7 @@ def _run_with_its_tflaunch(
             "mounts": mounts,
             "stdin_open": True,
         }
-        files = {SPEC_PATH: spec_text(_with_cards(job.spec, plan)).encode()}
+        files = {SPEC_PATH: spec_text(escaped(_with_cards(job.spec, plan))).encode()}
         with created(client, [Blueprint(settings, files)], job.grace_seconds) as (container,):
             return run_container(container, container.kill)
     finally:

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 
 from tflaunch.launch.acquire import Grant
-from tflaunch.launch.checkpoints import CheckpointFolder
+from tflaunch.launch.checkpoints import CheckpointFolder, with_saving
 from tflaunch.launch.environment import worker_variables
 from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
 from tflaunch.launch.signals import SignalRelay, take_default_action
@@ -61,7 +61,7 @@ def run_as_parent(
         environments = []
         for handoff, cluster in zip(handoffs, clusters, strict=True):
             if checkpoints:
-                handoff = handoff._replace(checkpoint_dir=folder, fit_ledger=checkpoints.ledger(run.number))
+                handoff = with_saving(handoff, spec, folder, checkpoints.ledger(run.number))
             handoff = with_rank_and_seed(handoff, cluster, run.seed)._replace(versions_log=versions_log)
             environments.append(environ | worker_variables(plan, handoff, cluster, grant.lease, environ))
 

@@ -48,6 +48,10 @@ class Handoff(NamedTuple):
     raises: bool = False
     checkpoint_dir: Optional[str] = None
     fit_ledger: Optional[str] = None
+    # How often to save besides at each epoch's end, and how long a signalled job may take to reach a save.
+    save_every_s: Optional[float] = None
+    save_every_steps: Optional[int] = None
+    grace_s: float = 60.0
     trace_dir: Optional[str] = None
     # The workers that train together, the chief first. Empty outside a cluster.
     peers: Tuple[str, ...] = ()
@@ -61,7 +65,8 @@ class Handoff(NamedTuple):
     def within(self, outer: "Handoff") -> "Handoff":
         """This plan as part of the job that `outer` began: in the same cluster, and with the same checkpoints."""
         shared = ("peers", "rank", "shared_seed", "checkpoint_dir", "fit_ledger")
-        return self._replace(**{key: getattr(outer, key) for key in shared})
+        saving = ("save_every_s", "save_every_steps", "grace_s")
+        return self._replace(**{key: getattr(outer, key) for key in (*shared, *saving)})
 
     def checked_for(self, outer: "Handoff") -> "Handoff":
         """This plan, still listing and comparing versions for the `--report` and `--expect` of the run around it."""

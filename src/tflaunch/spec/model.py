@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import field
 
+from tflaunch.spec.checkpoint import FOLDER, Checkpoint
 from tflaunch.spec.deploy import Deploy
 from tflaunch.spec.document import Node
 from tflaunch.spec.gpu_kinds import CAPABILITY, DEVICE_IDS, EXCLUDED_IDS, GPUS_SHORT_FORM, NAMES, expand_gpus
@@ -94,12 +95,8 @@ class Runtime(Section, frozen=True):
     cache: Annotated[str | None, PATH, "A folder that keeps compiled kernels between runs."] = None
 
 
-class Checkpoint(Section, frozen=True):
-    dir: Annotated[str | None, PATH, "Where Keras fit saves each epoch, to resume after a stop."] = None
-
-
 class Report(Section, frozen=True):
-    dir: Annotated[str | None, PATH, "Where run.json and report.html are written."] = None
+    dir: Annotated[str | None, FOLDER, "Where run.json and report.html are written."] = None
     expect: Annotated[str | None, PATH, "A run.json whose cards and versions this machine must match."] = None
 
 
@@ -110,7 +107,7 @@ class Spec(Section, frozen=True):
     strategy: Annotated[Strategy, Strategy, "How it trains on several devices."] = Strategy()
     workers: Annotated[Workers, Workers, "How many processes train together."] = Workers()
     runtime: Annotated[Runtime, Runtime, "TensorFlow's other settings."] = Runtime()
-    checkpoint: Annotated[Checkpoint, Checkpoint, "Resuming Keras fit."] = Checkpoint()
+    checkpoint: Annotated[Checkpoint, Checkpoint, "Saving and resuming training."] = Checkpoint()
     report: Annotated[Report, Report, "The record of the run."] = Report()
     sweep: Annotated[Sweep, Sweep, "Trials for `sweep`, `render k8s` and `render slurm`."] = Sweep()
     env: Annotated[dict[str, str], VARIABLES, "Environment variables for the job."] = field(default_factory=dict)
