@@ -14,6 +14,7 @@ from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, error, note, ok, unchecked
 from tflaunch.doctor.isolation import isolated
 from tflaunch.doctor.loader import place_of
+from tflaunch.host.apptainer import under_apptainer
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.isolation import NoAnswer
 from tflaunch.host.model import Fault
@@ -30,7 +31,7 @@ DISPLAY_CLASS = "0x03"
 def check_driver(facts: Facts) -> Iterator[Finding]:
     host = facts.host
     if host.fault and host.fault.code == NO_DRIVER:
-        finding = _why_no_driver(host.fault, host.in_container)
+        finding = _why_no_driver(host.fault, host.in_container or under_apptainer(facts.environ))
         wanted = facts.loaded.spec.gpus
         yield replace(finding, level="note") if wanted and (wanted.fallback == "cpu" or not wanted.count) else finding
     elif host.fault:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tflaunch.doctor.facts import Facts
 from tflaunch.doctor.finding import Finding, note, ok, unchecked, warning
 from tflaunch.host import leases
+from tflaunch.host.apptainer import bind_advice
 from tflaunch.plan.make import DOCKER_DEFAULT_SHM_MIB
 from tflaunch.protocol.messages import counted
 
@@ -31,7 +32,8 @@ def _check_shared_memory(facts: Facts) -> Finding:
     return warning(
         "shm_small",
         f"/dev/shm has {size} MiB, too little for NCCL to join {len(facts.cards)} GPUs reliably",
-        "start the container with --shm-size=1g; `tflaunch render` sizes it in Compose and Kubernetes",
+        bind_advice(facts.environ, "/dev/shm")
+        or "start the container with --shm-size=1g; `tflaunch render` sizes it in Compose and Kubernetes",
     )
 
 
@@ -62,5 +64,6 @@ def _check_lease_folder(facts: Facts) -> Finding:
     return warning(
         "lease_folder",
         f"the lease folder {folder} cannot be written, so {effect}, and `exclusive` cannot hold",
-        f"run `sudo install -d -m 777 {folder}`, mount it into containers, or set TFLAUNCH_LEASE_DIR for all jobs",
+        bind_advice(facts.environ, "/var/tmp")
+        or f"run `sudo install -d -m 777 {folder}`, mount it into containers, or set TFLAUNCH_LEASE_DIR for all jobs",
     )

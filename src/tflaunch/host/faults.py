@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tflaunch.host.apptainer import under_apptainer
 from tflaunch.host.isolation import NoAnswer
 from tflaunch.host.model import CARD_HANGS, Fault
 
@@ -47,7 +48,7 @@ NVML_MISSING = Fault(
     "nvml_missing",
     "the CUDA driver is here, but its library libnvidia-ml.so.1 (NVML) is not",
     "in a container, request the capabilities `[gpu]` alone, or set NVIDIA_DRIVER_CAPABILITIES=compute,utility; "
-    "on a host, install the driver's utilities, which bring nvidia-smi",
+    "on a host, also for `apptainer --nv`, install the driver's utilities, which bring nvidia-smi",
 )
 
 
@@ -57,6 +58,19 @@ def nvml_fault(code: int) -> Fault:
 
 
 def no_driver(environ: Mapping[str, str], in_container: bool) -> Fault:
+    if under_apptainer(environ):
+        return Fault(
+            NO_DRIVER,
+            "there is no NVIDIA driver in this Apptainer container",
+            "start it with `apptainer run --nv`, on a machine that has GPUs",
+        )
+    if "SLURM_JOB_ID" in environ:
+        return Fault(
+            NO_DRIVER,
+            "there is no NVIDIA driver on this Slurm node",
+            "run with `srun` or `sbatch` in a partition that has GPUs, and ask for them, as in `--gres=gpu:1`"
+            + "; a container must also be given them" * in_container,
+        )
     if environ.get("KUBERNETES_SERVICE_HOST"):
         return Fault(
             NO_DRIVER,

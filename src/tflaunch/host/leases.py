@@ -18,6 +18,7 @@ from pathlib import Path
 
 import msgspec
 
+from tflaunch.host.apptainer import under_apptainer
 from tflaunch.host.model import Lease
 from tflaunch.host.read import CONTAINER_FILES
 from tflaunch.protocol.files import lock
@@ -26,7 +27,6 @@ from tflaunch.protocol.lease_files import FIRST_DESCRIPTOR, SUFFIX
 DEFAULT_DIR = "/run/lock/tflaunch"
 # For where only root can write /run/lock, as systemd has it, and for Apptainer, which shares /var/tmp with the host.
 FALLBACK_DIR = "/var/tmp/tflaunch-leases"
-APPTAINER_VARIABLES = ("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER")
 MAX_LEASE_BYTES = 1 << 16
 # The folder is locked for milliseconds. Longer means that its holder was stopped.
 LOCK_PATIENCE_S = 20.0
@@ -59,7 +59,7 @@ def is_writable(folder: Path) -> bool:
 
 def is_container_private(folder: Path, environ: Mapping[str, str]) -> bool:
     """Whether this folder is on a container's own disk, where no job outside would look."""
-    if any(map(environ.get, APPTAINER_VARIABLES)):
+    if under_apptainer(environ):
         # With --contain, /var/tmp is in the same scratch space as the resolv.conf that Apptainer writes.
         own = ["/", "/etc/resolv.conf"]
     else:

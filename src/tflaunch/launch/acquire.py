@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tflaunch.host import leases
+from tflaunch.host.apptainer import bind_advice
 from tflaunch.host.leases import HeldLease
 from tflaunch.host.model import Fault, Gpu, Host, Lease
 from tflaunch.host.nvml import CARD_PATIENCE_S, Query
@@ -190,7 +191,9 @@ class _Claim:
             return self._unseen(plan, f"this job has no lease, for want of {cause}", fix)
         if self.held and all(leases.is_container_private(folder, self.environ) for folder in self.held.folders):
             fix = f"run `sudo install -d -m 777 {first}` on the host, and mount that folder into the container"
-            return self._unseen(plan, "the lease holds only in this container", fix)
+            return self._unseen(
+                plan, "the lease holds only in this container", bind_advice(self.environ, "/var/tmp") or fix
+            )
         return plan
 
     def _unseen(self, plan: Plan, cause: str, fix: str) -> Plan:

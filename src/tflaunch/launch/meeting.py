@@ -30,7 +30,7 @@ def meet(cluster: Cluster | None, handoff: Handoff, run: Run) -> tuple[Peers | N
     debug(f"meeting {', '.join(cluster.peers)} as worker {cluster.rank}")
     if not handoff.quiet:
         say(f"waiting up to {handoff.peer_timeout:g}s for the other workers")
-    peers = Peers(cluster.peers, cluster.rank, handoff.peer_timeout, "launch")
+    peers = Peers(cluster.peers, cluster.rank, handoff.peer_timeout, "launch" + cluster.slurm_step)
     return peers, Run(*peers.exchange(run)[0])
 
 

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Mapping
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from tflaunch.plan import slurm
 from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.load import LoadedSpec
+from tflaunch.spec.model import Spec
 
 DEFAULT_PORT = 2222
-SLURM_FIRST_PORT = 20000
 
 
-class Cluster(Struct, frozen=True):
+class Cluster(Struct, frozen=True, omit_defaults=True):
     """The workers that train together, the chief first. With no peers, TF_CONFIG is the script's own business."""
 
     peers: tuple[str, ...]
     rank: int
     tf_config: str
+    # Two steps may come by the same ports, and this keeps their workers apart.
+    slurm_step: str = ""
 
 
 class _Task(Struct):
@@ -39,9 +42,13 @@ def cluster_of(peers: list[str], rank: int) -> Cluster:
     return Cluster(tuple(peers), rank, msgspec.json.encode(config).decode())
 
 
+def asks_for_cluster(spec: Spec) -> bool:
+    return spec.workers.count > 1 or spec.strategy.kind == "multi_worker"
+
+
 def find_cluster(loaded: LoadedSpec, environ: Mapping[str, str]) -> Cluster | None:
     spec = loaded.spec
-    asked = spec.workers.count > 1 or spec.strategy.kind == "multi_worker"
+    asked = asks_for_cluster(spec)
     if (config := _read_tf_config(environ.get("TF_CONFIG", ""))).cluster:
         cluster = _from_tf_config(config, environ["TF_CONFIG"], must_join=asked and spec.strategy.kind != "none")
     elif environ.get("TFLAUNCH_WORKERS"):
@@ -49,8 +56,8 @@ def find_cluster(loaded: LoadedSpec, environ: Mapping[str, str]) -> Cluster | No
     # Indexed Jobs and Slurm steps also run independent tasks, so they form a cluster only when the spec asks for one.
     elif spec.workers.count > 1 and "JOB_COMPLETION_INDEX" in environ:
         cluster = _from_indexed_job(environ, spec.workers.count)
-    elif asked and environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
-        cluster = _from_slurm(environ)
+    elif asked and slurm.has_several_tasks(environ):
+        cluster = _from_slurm(slurm.read_step(environ))
     else:
         return None
     if cluster.peers and spec.workers.count not in (1, len(cluster.peers)):
@@ -112,34 +119,8 @@ def _from_indexed_job(environ: Mapping[str, str], count: int) -> Cluster:
     return cluster_of(_checked(peers, "HOSTNAME"), _rank(environ, "JOB_COMPLETION_INDEX", count))
 
 
-def _from_slurm(environ: Mapping[str, str]) -> Cluster:
-    try:
-        nodes = _expand_hosts(environ["SLURM_STEP_NODELIST"])
-        if len(nodes) == 1:  # Workers on loopback close their ports to other machines.
-            nodes = ["127.0.0.1"]
-        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ["SLURM_STEP_TASKS_PER_NODE"])
-        tasks = [int(count) for count, times in runs for _ in range(int(times or 1))]
-        # Ports follow the job's number, so that two jobs on one node rarely want the same.
-        first = SLURM_FIRST_PORT + int(environ.get("SLURM_JOB_ID", "0")) % 750 * 16
-        peers = [f"{node}:{first + task}" for node, count in zip(nodes, tasks, strict=True) for task in range(count)]
-    except (KeyError, ValueError) as error:
-        raise SpecError(f"Slurm's step variables are incomplete: {error}", "start the job with srun") from None
-    return cluster_of(_checked(peers, "SLURM_STEP_NODELIST"), _rank(environ, "SLURM_PROCID", len(peers)))
-
-
-def _expand_hosts(hosts: str) -> list[str]:
-    """Slurm's `gpu[01-03,7],login` as single names."""
-    names = []
-    for group in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hosts):
-        parts = re.split(r"\[([^\]]*)\]", group)
-        choices = [_expand_ranges(part) if place % 2 else [part] for place, part in enumerate(parts)]
-        names += ["".join(combination) for combination in itertools.product(*choices)]
-    return names
-
-
-def _expand_ranges(ranges: str) -> list[str]:
-    bounds = [span.split("-") for span in ranges.split(",")]
-    return [str(number).zfill(len(ends[0])) for ends in bounds for number in range(int(ends[0]), int(ends[-1]) + 1)]
+def _from_slurm(step: slurm.Step) -> Cluster:
+    return replace(cluster_of(_checked(step.addresses, "SLURM_STEP_NODELIST"), step.rank), slurm_step=step.name)
 
 
 def _checked(peers: list[str], source: str) -> list[str]:

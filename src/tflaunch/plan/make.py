@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from tflaunch.host.apptainer import bind_advice
 from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.model import Gpu, Host
-from tflaunch.plan import memory, settings
-from tflaunch.plan.cluster import Cluster
+from tflaunch.plan import memory, settings, slurm
+from tflaunch.plan.cluster import Cluster, asks_for_cluster
 from tflaunch.plan.model import MemoryRule, PassedOver, Plan, PlannedGpu
 from tflaunch.plan.selection import Selection, check_distinct
 from tflaunch.plan.sharing import Busy
@@ -39,13 +40,17 @@ def make_plan(
     local_workers = 1 if cluster else spec.workers.count
     reach = find_reach(host, environ)
     outer = read_handoff(environ)
-    selection = Selection(loaded, reach, kept, outer)
+    selection = Selection(loaded, reach, kept, outer, None if outer else slurm.step_that_divides_gpus(environ))
     notices = list(reach.notices)
     gpus: list[Gpu] = []
     try:
         if spec.gpus and spec.gpus.count == 0:
             selection.reasons = {gpu.label: "the spec asks for no GPU" for gpu in reach.host.devices}
-        elif spec.gpus is None and (absence := _absence(reach)) and not _must_have_gpu(reach, environ):
+        elif reach.slurm_gave_none:
+            if spec.gpus or _gpu_is_required(environ):
+                raise GpuUnavailable(slurm.NO_GPU, slurm.ASK_FOR_GPUS)
+            selection.warnings.append(f"running on the CPU: {slurm.NO_GPU}\n  fix: {slurm.ASK_FOR_GPUS}")
+        elif spec.gpus is None and (absence := _absence(reach)) and (host.gpus or not _gpu_is_required(environ)):
             notices.append(f"running on the CPU: {absence}")
         else:
             gpus = _choose(selection, local_workers, cluster)
@@ -54,6 +59,8 @@ def make_plan(
             raise
         selection.warnings.append(f"running on the CPU, as `fallback: cpu` allows: {error.cause}")
 
+    if not cluster and not outer and asks_for_cluster(spec) and (unused := slurm.unused_nodes_warning(environ)):
+        selection.warnings.append(unused)
     per_worker = len(gpus) // local_workers
     strategy = settings.strategy_for(spec, per_worker, local_workers > 1 or bool(cluster and cluster.peers[1:]))
     if spec.strategy.kind == "multi_worker" and strategy != "multi_worker":
@@ -76,8 +83,8 @@ def make_plan(
         driver_version=host.driver_version,
         local_indices=reach.local_indices,
         env=settings.environment_for(spec, gpus, threads, cluster, environ),
-        notices=tuple(notices),
-        warnings=(*loaded.warnings, *selection.warnings, *_warnings(gpus, strategy, host)),
+        notices=(*notices, *selection.notices),
+        warnings=(*loaded.warnings, *selection.warnings, *_warnings(gpus, strategy, host, environ)),
     )
 
 
@@ -91,8 +98,8 @@ def _absence(reach: Reach) -> str | None:
     return None if host.gpus else "the driver lists no GPU"
 
 
-def _must_have_gpu(reach: Reach, environ: Mapping[str, str]) -> bool:
-    return environ.get("TFLAUNCH_REQUIRE_GPU", "") not in ("", "0") and not reach.host.gpus
+def _gpu_is_required(environ: Mapping[str, str]) -> bool:
+    return environ.get("TFLAUNCH_REQUIRE_GPU", "") not in ("", "0")
 
 
 def _choose(selection: Selection, local_workers: int, cluster: Cluster | None) -> list[Gpu]:
@@ -101,7 +108,8 @@ def _choose(selection: Selection, local_workers: int, cluster: Cluster | None) -
         way_out = "; to run without a GPU, set `gpus: {fallback: cpu}`" * (host.fault.code == NO_DRIVER)
         raise GpuUnavailable(host.fault.cause, host.fault.fix + way_out)
     if not host.gpus:
-        raise GpuUnavailable("the driver lists no GPU", "check `nvidia-smi -L`, and in a container its grant")
+        fix = "check `nvidia-smi -L`, in a container its grant, and under Slurm the job's `--gres`"
+        raise GpuUnavailable("the driver lists no GPU", fix)
     if ids := wanted.device_ids:
         share = len(ids) // loaded.spec.workers.count
         rank = cluster.rank if cluster and share < len(ids) else 0
@@ -142,10 +150,11 @@ def _place(gpu: Gpu, worker: int, position: int, spec: Spec, outer: Handoff | No
     )
 
 
-def _warnings(gpus: list[Gpu], strategy: str, host: Host) -> Iterator[str]:
+def _warnings(gpus: list[Gpu], strategy: str, host: Host, environ: Mapping[str, str]) -> Iterator[str]:
     if len(gpus) < 2 or strategy not in ("mirrored", "multi_worker"):
         return
     if host.shm_mib is not None and host.shm_mib <= DOCKER_DEFAULT_SHM_MIB:
-        yield f"/dev/shm has {host.shm_mib} MiB, and NCCL may fail with so little; start with --shm-size=1g"
+        fix = bind_advice(environ, "/dev/shm") or "start with --shm-size=1g"
+        yield f"/dev/shm has {host.shm_mib} MiB, and NCCL may fail with so little; {fix}"
     if len(models := dict.fromkeys(gpu.name for gpu in gpus)) > 1:
         yield f"unequal cards ({', '.join(models)}): each step waits for the slowest, and must fit the smallest"

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tflaunch.host.model import Gpu, Host
-from tflaunch.plan import filters, memory
+from tflaunch.plan import filters, memory, slurm
+from tflaunch.plan.cluster import asks_for_cluster
 from tflaunch.plan.neighbours import other_users, use_is_unknown
 from tflaunch.plan.sharing import Busy, Sharing
 from tflaunch.plan.topology import best_cards
@@ -34,9 +35,19 @@ def check_distinct(loaded: LoadedSpec, host: Host | None = None) -> None:
 
 
 class Selection:
-    """One choice among the cards within reach. `reasons` says, by label, why each of the others was passed over."""
+    """One choice among the cards within reach. `reasons` says, by label, why each of the others was passed over.
 
-    def __init__(self, loaded: LoadedSpec, reach: Reach, kept: Sequence[str], outer: Handoff | None) -> None:
+    The tasks of a Slurm `step` that run on this node divide its cards.
+    """
+
+    def __init__(
+        self,
+        loaded: LoadedSpec,
+        reach: Reach,
+        kept: Sequence[str],
+        outer: Handoff | None,
+        step: slurm.Step | None = None,
+    ) -> None:
         self.loaded = loaded
         self.wanted = loaded.spec.gpus or Gpus(count="all")
         if outer and outer.idle:  # The enclosing job found these cards idle, and its own processes may be on them.
@@ -45,9 +56,11 @@ class Selection:
         self.host = reach.host
         self.kept = kept
         self.outer = outer
+        self.step = step
         self.sharing = Sharing(self.host.leases)
         self.reasons: dict[str, str] = {}
         self.warnings: list[str] = []
+        self.notices: list[str] = []
 
     def by_ids(self, ids: Sequence[str]) -> list[Gpu]:
         where = self.loaded.where("gpus.device_ids")
@@ -199,7 +212,32 @@ class Selection:
                 faults[0].fix if faults else "",
             )
         order = self.reach.order
-        return sorted(fitting, key=lambda gpu: order.index(gpu.label) if gpu.label in order else len(order))
+        fitting.sort(key=lambda gpu: order.index(gpu.label) if gpu.label in order else len(order))
+        return self._share_of_task(self.step, fitting, least) if self.step else fitting
+
+    def _share_of_task(self, step: slurm.Step, fitting: list[Gpu], least: int) -> list[Gpu]:
+        """Every task works out the same division, so this needs no lease."""
+        seen = len(self.reach.order or self.host.gpus)
+        if step.node_gpus and seen < step.node_gpus:  # --gpus-per-task or --gpu-bind has divided them already.
+            share, sharing = fitting, seen * step.local_tasks > step.node_gpus
+        else:
+            # Workers must have equally many, also on a node with fewer tasks.
+            tasks = max(step.tasks_per_node) if asks_for_cluster(self.loaded.spec) else step.local_tasks
+            shares = min(tasks, len(fitting) // least)
+            size = len(fitting) // shares
+            share, sharing = fitting[step.local_rank % shares * size :][:size], shares < step.local_tasks
+            self.reasons |= {gpu.label: "left to the node's other Slurm tasks" for gpu in fitting if gpu not in share}
+            if share != fitting:
+                self.notices.append(
+                    f"Slurm's tasks divide this node's {len(fitting)} GPUs; "
+                    f"this is task {step.local_rank} of {step.local_tasks} here"
+                )
+        if sharing and not self.loaded.spec.memory.limit:
+            self.warnings.append(
+                f"the {step.local_tasks} Slurm tasks on this node may share GPUs\n  fix: ask Slurm for "
+                f"{counted(least, 'GPU')} for each task, with no --gpu-bind; to share on purpose, set memory.limit"
+            )
+        return share
 
     def _free(self, fitting: list[Gpu]) -> list[Gpu]:
         for gpu in fitting:

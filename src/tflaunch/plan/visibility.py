@@ -1,4 +1,4 @@
-"""The outer limits on a job: a container's grant, CUDA_VISIBLE_DEVICES, and the run that it is nested in."""
+"""The outer limits on a job: a container's grant, CUDA_VISIBLE_DEVICES, Slurm, and the run that it is nested in."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tflaunch.host.model import Gpu, Host
+from tflaunch.plan import slurm
 from tflaunch.protocol.errors import GpuUnavailable
 from tflaunch.protocol.handoff import VISIBLE_VARIABLE, cards_within, read_handoff
 
@@ -27,6 +28,10 @@ class Reach(Struct):
     host_labels: dict[str, str] = {}
     # NVIDIA_VISIBLE_DEVICES names only cards that are not here, or not those of CUDA_VISIBLE_DEVICES.
     grant_is_absent: bool = False
+
+    @property
+    def slurm_gave_none(self) -> bool:
+        return not self.order and slurm.NOT_ALLOCATED in self.outside.values()
 
     def keep_only(self, kept: Sequence[Gpu], reason: str) -> None:
         whole_cards = {gpu.index for gpu in kept if not gpu.is_slice}
@@ -49,6 +54,9 @@ def find_reach(host: Host, environ: Mapping[str, str]) -> Reach:
         unlike = len({gpu.name for gpu in host.gpus if gpu.name}) > 1
         if unlike and kept and "-" not in value and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
             reach.notices.append(f"{VISIBLE_VARIABLE}={value} is read in nvidia-smi's order, not fastest first")
+    elif (indices := slurm.allocated_indices(environ, len(host.gpus))) is not None:
+        kept = [gpu for gpu in reach.host.gpus if gpu.label in indices]
+        reach.keep_only(kept, slurm.NOT_ALLOCATED)
     else:
         kept = []
     reach.order = [device.label for device in kept]
