@@ -1,9 +1,12 @@
 """The app and its examples, each with its own spec."""
 
+import json
 import re
 import shutil
 import sysconfig
 
+import h5py
+import numpy as np
 import pytest
 
 from tests.support import ROOT
@@ -48,6 +51,25 @@ def test_mirrored(machine):
     finished = example(mixed, "mirrored", "--profile", "laptop")
     assert float(finished.stdout.split()[1]) < 0.001
     assert "fit runs on 2 replicas" in finished.stderr
+
+
+@pytest.mark.slow
+def test_own_loop(cpu):
+    def train(*options):
+        finished = example(cpu, "own_loop", "--gpus", "none", *options)
+        assert (finished.returncode, "warning" in finished.stderr) == (0, False), finished.stderr
+        with h5py.File(cpu.dir / "model.weights.h5") as saved:
+            weights = [each[()].ravel() for layer in saved["layers"].values() for each in layer["vars"].values()]
+        (cpu.dir / "model.weights.h5").unlink()
+        printed = json.loads(finished.stdout.removeprefix("[worker 0]"))
+        return printed["replicas"], printed["losses"], np.concatenate(weights)
+
+    replicas, losses, weights = train()
+    assert (replicas, len(weights)) == (1, 97)
+    assert losses[-1] < losses[0]
+    # Of four replicas, one has no row of the last batch.
+    for options, count in [(["--profile", "laptop"], 2), (["--profile", "laptop", "--set", "workers=2"], 4)]:
+        assert train(*options) == (count, pytest.approx(losses, abs=1e-5), pytest.approx(weights, abs=1e-5))
 
 
 @pytest.mark.slow

@@ -340,3 +340,69 @@ def test_configure_and_run_share_a_seed_only_where_the_workers_train_together(cp
         addresses = free_addresses(2)
         workers = [cpu.spawn(*command, env={"TF_CONFIG": cluster_of(addresses, rank).tf_config}) for rank in (0, 1)]
         assert len({float(output) for _, output, _ in ends(workers)}) == draws
+
+
+@pytest.mark.slow
+@pytest.mark.versions(keras3=True)
+def test_keras_is_mended_for_a_cluster_that_the_script_describes_after_its_imports(cpu, release):
+    script = """
+        import os, sys
+        import keras, numpy as np, tensorflow as tf
+        os.environ["TF_CONFIG"] = sys.argv[1]
+        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+            model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+            model.compile(keras.optimizers.SGD(0.5), "mse")
+        model.fit(np.ones((8, 1)), np.ones((8, 1)), verbose=0)
+        print(model.get_weights()[0].item())
+    """
+    cpu.write("job.py", script)
+    addresses = free_addresses(2)
+    workers = [cpu.start("run", "job.py", cluster_of(addresses, rank).tf_config) for rank in (0, 1)]
+    sums_gradients = release.keras_release < (3, 8)
+    for status, output, said in ends(workers):
+        assert (status, output) == (0, "2.0\n" if sums_gradients else "1.0\n"), said
+        assert ("each gradient 2 times too large" in said) == sums_gradients
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("setting", "status", "said"),
+    [
+        ("runtime.cpu_devices=2", 0, "job.py:5: a v1 session runs on one device"),
+        pytest.param("workers=2", 78, "job.py:4: this v1 optimizer has no strategy", marks=pytest.mark.full),
+    ],
+)
+def test_a_script_with_v2_behaviour_off_is_told_that_it_is_not_distributed(cpu, setting, status, said):
+    script = """
+        import tensorflow.compat.v1 as tf
+        tf.disable_v2_behavior()
+        weight = tf.Variable(0.0)
+        step = tf.train.GradientDescentOptimizer(0.1).minimize((weight - 1) ** 2)
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            session.run(step)
+    """
+    finished = cpu.tflaunch("run", "--set", setting, cpu.write("job.py", script))
+    assert (finished.returncode, said in finished.stderr) == (status, True), finished.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("all_reduce", ["nccl", "auto"])
+def test_simulated_gpus_exchange_a_fits_gradients_by_nccl_only_when_asked(machine, all_reduce):
+    script = """
+        import keras, numpy as np
+        model = keras.Sequential([keras.Input((3,)), keras.layers.RMSNormalization()])
+        model.compile("sgd", "mse", jit_compile=False)
+        rows = np.ones((8, 3), "float32")
+        model.fit(rows, rows, batch_size=8, verbose=0)  # A static shape: the simulator computes none.
+    """
+    dgx = machine("dgx8")
+    dgx.write("devices.yaml", f"gpus: [1, 2]\nworkers: 2\nstrategy: {{kind: multi_worker, all_reduce: {all_reduce}}}")
+    finished = dgx.tflaunch("run", dgx.write("job.py", script), env={"FAKEGPU_IDLE_KERNELS": "1"})
+    assert (finished.returncode, "fit runs on 2 replicas" in finished.stderr) == (0, True), finished.stderr
+    assert dgx.contexts() == {1, 2}
+    if all_reduce == "nccl":
+        assert {("ncclAllReduce", 1), ("ncclAllReduce", 2)} <= set(dgx.nccl_calls())
+    else:
+        assert dgx.nccl_calls() == []

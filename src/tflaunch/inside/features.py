@@ -33,13 +33,14 @@ def apply_to_nvml(job: Job, binding: str) -> None:
 def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     from tflaunch.inside.cluster import joining
     from tflaunch.inside.devices import context, presence
+    from tflaunch.inside.loops import own_cluster
     from tflaunch.inside.replicas import idle, strategy
     from tflaunch.inside.runtime import log_level, settings, shuffles, trace
 
     _mention_if_untested(job, "TensorFlow", tensorflow, releases.TENSORFLOW)
     joining.claim_membership(job)
     devices = (log_level.NO_GPU_ERROR, presence.GPU_CHECK, context.GROWTH, context.LIMITS, context.CPU_DEVICES)
-    strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER)
+    strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER, own_cluster.WATCH)
     patches.apply(job, *devices, *strategies, trace.PROFILE, shuffles.DATASETS)
     settings.configure_tensorflow(job, tensorflow)
     strategy.enter_script_scope(job)
@@ -64,7 +65,7 @@ def _apply_to_keras(job: Job, keras: ModuleType, _: ModuleType | None = None) ->
     # Finding every name does not prove that an untested Keras gives the same numbers on replicas.
     distribution = intercept.DISTRIBUTED_FIT if releases.KERAS.covers(keras.__version__) else unsupported.UNTESTED_FIT
     loops = (intercept.CHECKPOINTS, intercept.TRACED_FIT, distribution)
-    patches.apply(job, *loops, intercept.FIT_UNDER_OWN_STRATEGY, saving.ATOMIC_SAVES, shuffles.ARRAYS)
+    patches.apply(job, *loops, saving.ATOMIC_SAVES, shuffles.ARRAYS)
     patches.apply(job, unsupported.SUMMED_GRADIENTS, unsupported.CHANGE_OF_BACKEND)
 
 

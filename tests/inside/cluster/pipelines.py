@@ -1,7 +1,6 @@
 """Run in a job: splits many pipelines for each worker, and prints, as JSON, what became of each."""
 
 import collections
-import itertools
 import json
 import sys
 
@@ -43,7 +42,9 @@ def read_image(path):
 
 
 def sentences():
-    rows = lambda: ((np.arange(number % 7 + 1) + number, number) for number in range(ROWS))
+    def rows():
+        return ((np.arange(number % 7 + 1) + number, number) for number in range(ROWS))
+
     specs = (tf.TensorSpec([None], tf.int64), tf.TensorSpec([], tf.int64))
     return tf.data.Dataset.from_generator(rows, output_signature=specs)
 
@@ -104,7 +105,9 @@ def with_growing_table():
 
 
 def in_python(stateful):
-    call = lambda x: tf.ensure_shape(tf.numpy_function(np.square, [x], tf.float32, stateful=stateful), [3])
+    def call(x):
+        return tf.ensure_shape(tf.numpy_function(np.square, [x], tf.float32, stateful=stateful), [3])
+
     return after_map(lambda x, y: (call(x), y))
 
 
@@ -139,6 +142,7 @@ SPLIT = {
     "stateless Python": lambda: in_python(stateful=False),
     "rescaled batch": lambda: after_batch(lambda x, y: (x / 255 - [1.0, 2.0, 3.0], tf.one_hot(y, 5))),
 }
+UNFINISHED = ("repeat", "for ever", "order of batches")
 # Only the maps after the random one are moved.
 PARTLY = {"random first": lambda: shuffled().map(decode).map(noise).map(lambda x, y: (x * 2, y)).batch(8)}
 WHOLE = {
@@ -167,13 +171,13 @@ WHOLE = {
 }
 
 
-def three_passes(before, during, after):
+def passes(before, during, after):
     """A script may look at its dataset before a fit, and use it again after."""
-    next(iter(before))
+    if before.cardinality() == tf.data.INFINITE_CARDINALITY:
+        return list(during.take(20)), None, []
+    list(before)
     decoded.clear()
-    passes = [list(itertools.islice(during, 20)) for _ in range(1 if before.cardinality() == -1 else 2)]
-    count = len(decoded)
-    return [*itertools.chain(*passes)], count, [] if before.cardinality() == -1 else [next(iter(after))]
+    return [*during, *during], len(decoded), list(after)
 
 
 def as_lists(value):
@@ -187,16 +191,16 @@ def pieces(batch, share):
     return [as_lists(batches.piece_of(batch, replica, share.replicas, split).data) for replica in own]
 
 
-def compare(make, workers, replicas):
+def compare(make, workers, replicas, is_counted=True):
     """The largest share of the rows that a worker decodes, after checking its batches against the original's."""
     original = make()
-    expected, all_rows, expected_next = three_passes(original, original, original)
+    expected, all_rows, expected_next = passes(original, original, original)
     counts, fingerprints = [], []
     for rank in range(workers):
         share, dataset = own_rows.Share(rank, workers, replicas), make()
         split = own_rows.OwnRows(dataset, share)
         assert int(split.dataset.cardinality()) == int(dataset.cardinality())
-        got, count, got_next = three_passes(dataset, split.dataset, dataset)
+        got, count, got_next = passes(dataset, split.dataset, dataset)
         assert [[part.shape for part in tf.nest.flatten(each)] for each in got] == [
             [part.shape for part in tf.nest.flatten(each)] for each in expected
         ]
@@ -204,15 +208,16 @@ def compare(make, workers, replicas):
         assert as_lists(got_next) == as_lists(expected_next)
         counts.append(count)
         fingerprints.append([set(split.fingerprints(batch)) for batch in got])
-    assert all(set.intersection(*each) for each in zip(*fingerprints))
-    return max(counts) / all_rows
+    assert all(set.intersection(*each) for each in zip(*fingerprints, strict=True))
+    # How far a pipeline that is left unfinished has read ahead depends on timing.
+    return max(counts) / all_rows if is_counted else None
 
 
 def other_orders_are_noticed():
     first_batches = []
     for rank in (0, 1):
         split = own_rows.OwnRows(numbers().shuffle(20, seed=rank).map(decode).batch(8), own_rows.Share(rank, 2, 2))
-        first_batches.append(set(split.fingerprints(list(split.dataset)[0])))
+        first_batches.append(set(split.fingerprints(next(iter(split.dataset)))))
     return all(first_batches) and not set.intersection(*first_batches)
 
 
@@ -228,7 +233,7 @@ if __name__ == "__main__":
     outcome["split"] = {}
     for name, make in {**SPLIT, **PARTLY}.items():
         print(name, file=sys.stderr)
-        outcome["split"][name] = compare(make, 2, 2)
+        outcome["split"][name] = compare(make, 2, 2, is_counted=name not in UNFINISHED)
     outcome["three workers"] = compare(SPLIT["shuffle, map, batch"], 3, 6)
     outcome["other orders are noticed"] = other_orders_are_noticed()
     outcome["whole"] = {name: reason(make) for name, make in WHOLE.items()}

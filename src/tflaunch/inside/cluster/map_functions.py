@@ -22,7 +22,7 @@ def why_every_row_is_needed(stage: Dataset, pipeline: Dataset) -> str | None:
 
     A side effect that the result does not depend on, such as counting the rows, is no reason.
     """
-    (function,) = datasets.functions_of(stage)
+    function = datasets.map_function(stage)
     library = {each.signature.name: each for each in function.graph.as_graph_def().library.function}
     behind_result = set(_stateful_operations(function.function_def, library, behind_result=True))
     if causes := sorted(behind_result - CHANGE_NOTHING):

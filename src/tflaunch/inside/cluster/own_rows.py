@@ -68,7 +68,7 @@ class OwnRows:
         There are several if this worker had the same rows in several recent batches.
         """
         log = self._log.numpy()
-        return sorted(set(log[log[:, 0] == int(self._key(batch)), 1].tolist()))
+        return sorted(set(log[log[:, 0] == self._key(batch).numpy(), 1].tolist()))
 
     def _key(self, batch: Nest) -> Tensor:
         first = tf.nest.flatten(batch)[0]
@@ -91,7 +91,7 @@ class OwnRows:
     @_plain
     def _packed(self, *row: Nest) -> Nest:
         """Rows that differ in shape until they are decoded are batched as strings."""
-        # State keeps TensorFlow from running this map ahead, which could start a shuffle's next pass on one worker only.
+        # A map with state is not run ahead, which could start a shuffle's next pass on one worker only.
         self._logged.read_value()
         return tf.nest.map_structure(
             lambda part: part if part.shape.is_fully_defined() else tf.io.serialize_tensor(part), row
@@ -119,7 +119,7 @@ class OwnRows:
                 for part, spec in zip(parts, _specs(pipeline.batch))
             ]
             for stage in _of_kind(Kind.MAP, pipeline.after):
-                whole = datasets.functions_of(stage)[0](*whole)
+                whole = datasets.map_function(stage)(*whole)
             entry = tf.stack([self._key(whole), labels[0, 2]])
             self._log.scatter_nd_update([[self._logged.assign_add(1) % REMEMBERED_BATCHES]], [entry])
             return tf.nest.pack_sequence_as(original.element_spec, whole)
@@ -159,7 +159,7 @@ def _take_apart(dataset: Dataset) -> _Pipeline:
     while (kind := datasets.kind_of(batch)) is not Kind.BATCH:
         if kind is None:
             raise ValueError(f"it ends with a {datasets.name_of(batch)}, and not with a plain batch")
-        if kind is Kind.MAP and not map_functions.keeps_rows_apart(*datasets.functions_of(batch)):
+        if kind is Kind.MAP and not map_functions.keeps_rows_apart(datasets.map_function(batch)):
             raise ValueError("a map after the batch could mix rows")
         after.insert(0, batch)
         batch = datasets.input_of(batch)
@@ -197,7 +197,7 @@ def _decoded(rows: Dataset, pipeline: _Pipeline) -> Dataset:
     packed = _specs(pipeline.source)
     for stage in _of_kind(Kind.MAP, pipeline.before):
         # The script's Python is not traced again, as what it refers to may have changed since.
-        rows = rows.map(_labelled(*datasets.functions_of(stage), packed), datasets.parallel_calls(stage))
+        rows = rows.map(_labelled(datasets.map_function(stage), packed), datasets.parallel_calls(stage))
         packed = []
     return rows
 

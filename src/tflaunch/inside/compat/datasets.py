@@ -81,6 +81,10 @@ def all_stages(dataset: Dataset) -> Iterator[Dataset]:
         yield from all_stages(each)
 
 
+def map_function(stage: Dataset) -> MapFunction:
+    return stage._map_func.function
+
+
 def functions_of(stage: Dataset) -> list[MapFunction]:
     return [each.function for each in stage._functions()]
 
@@ -108,7 +112,8 @@ def put_on(stage: Dataset, dataset: Dataset) -> Dataset:
         return dataset.batch(stage._batch_size, stage._drop_remainder)
     if kind is Kind.PREFETCH:
         return dataset.prefetch(stage._buffer_size)
-    return {Kind.REPEAT: dataset.repeat, Kind.TAKE: dataset.take, Kind.SKIP: dataset.skip}[kind](stage._count)
+    assert kind in (Kind.REPEAT, Kind.TAKE, Kind.SKIP)
+    return getattr(dataset, kind.name.lower())(stage._count)
 
 
 def _same_shuffle(stage: Dataset, dataset: Dataset) -> Dataset:

@@ -110,7 +110,8 @@ def has_gpu_kernel(operation: str, dtype: str) -> bool:
 
 
 def is_default(strategy: Strategy) -> bool:
-    return isinstance(strategy, DEFAULT_STRATEGY.get())
+    # After disable_v2_behavior() it is of another class, with V1 added to the name.
+    return type(strategy).__name__.startswith(DEFAULT_STRATEGY.get().__name__)
 
 
 def is_multi_worker(strategy: Strategy) -> bool:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
 import threading
 from collections.abc import Callable
 
-from tflaunch.inside.compat import keras3, keras3_workers
+from tflaunch.inside.compat import keras3
 from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import CallbackList, DatasetIterator, Model, Nest
@@ -127,13 +126,3 @@ CHECKPOINTS = Feature(
     check=_too_old,
 )
 TRACED_FIT = Feature("--trace of `fit`'s steps", lambda plan: plan.trace_dir, _LOOPS, _FOR_LOOPS, lambda plan: False)
-FIT_UNDER_OWN_STRATEGY = Feature(
-    "the fix for `fit` under a script's own multi-worker strategy",
-    lambda plan: os.environ.get("TF_CONFIG"),
-    (
-        Patch(keras3_workers.BUILD_FOR_STRATEGY, keras3_workers.build_from_shapes),
-        Patch(keras3_workers.REDUCE_LOGS, keras3_workers.reduce_logs),
-    ),
-    (keras3_workers.DATASET, keras3_workers.REPLICA_SPECS),
-    required=lambda plan: False,
-)

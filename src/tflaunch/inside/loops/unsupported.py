@@ -64,7 +64,7 @@ def _fit_in_a_scope(job: Job, fit: Callable[[Model], Nest], model: Model) -> Nes
 
 SUMMED_GRADIENTS = Feature(
     "noticing that Keras sums the replicas' gradients",
-    lambda plan: (plan.strategy != "none" or plan.peers) and keras3.sums_gradients_in_a_scope(),
+    lambda plan: keras3.sums_gradients_in_a_scope(),
     (Patch(keras3.LOOPS[Mode.TRAIN], _fit_in_a_scope),),
 )
 
