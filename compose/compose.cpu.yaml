@@ -7,6 +7,7 @@ services:
       target: cpu
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus: none
     volumes: ["outputs:/app/outputs", "cache:/cache"]
     shm_size: "1g"

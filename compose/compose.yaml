@@ -6,6 +6,7 @@ services:
       context: ".."
     environment:
       TFLAUNCH_SPEC_YAML: |
+        # replaces devices.yaml
         gpus:
           device_ids: ["0"]
         memory:

@@ -27,12 +27,12 @@ FOREIGN_PREFIXES = (
 )
 
 
-def wait_until(condition, timeout=60):
+def wait_until(condition, timeout=60, pause=0.02):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -62,6 +62,8 @@ class Machine:
         self.has_driver = host is not None
         # The job's interpreter, where it is not the tests' own.
         self.python = None
+        # The start of every command line, to enter an engine's namespaces.
+        self.prefix = []
         self._started = []
         self._uuids = {}
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)} | {
@@ -113,7 +115,7 @@ class Machine:
             argv = (self.python, *argv[1:])
         elif self.python and argv[0] == "tflaunch" and argv[1] in ("run", "plan", "doctor"):
             argv = (*argv[:2], "--python", self.python, *argv[2:])
-        return list(map(str, argv))
+        return list(map(str, [*self.prefix, *argv]))
 
     def _options(self, env):
         environment = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}

@@ -93,7 +93,7 @@ spec:
                   dir: outputs/checkpoints
             - name: TFLAUNCH_WORKERS
               value: workers-0.workers,workers-1.workers
-            - name: TFLAUNCH_MARK_BYSTANDERS
+            - name: TFLAUNCH_KUBERNETES_JOB
               value: "1"
           resources:
             limits:

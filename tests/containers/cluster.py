@@ -8,7 +8,7 @@ from tests.containers.engine import run
 from tests.support import wait_until
 
 SERVER = "https://127.0.0.1:6443"
-CONTROLLERS = "job,deployment,replicaset,serviceaccount,resourceclaim"
+ADDRESS = "192.0.2.1"
 GPU = "nvidia.com/gpu"
 GKE = "cloud.google.com/gke"
 A100_UUIDS = ["GPU-2b3c4d5e-1111-4111-8111-111111111111", "GPU-3c4d5e6f-2222-4222-8222-222222222222"]
@@ -89,13 +89,14 @@ def _dra_objects():
 
 
 class Cluster:
+    CONTROLLERS = ("job", "deployment", "replicaset", "serviceaccount", "resourceclaim")
+
     def __init__(self, folder):
         self.folder = folder
         self.processes = []
         self.namespace = "default"
 
-    def start(self):
-        folder, token = self.folder, os.urandom(16).hex()
+    def _make_namespaces(self):
         holder = subprocess.Popen(
             ["unshare", "--net", "sh", "-c", "ip link set lo up && echo && exec sleep infinity"], stdout=subprocess.PIPE
         )
@@ -103,6 +104,13 @@ class Cluster:
         with holder.stdout:
             assert holder.stdout.readline()
         self.inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+
+    def _add_nodes(self):
+        self.create(*(_node(name, *facts) for name, facts in NODES.items()), *_dra_objects())
+
+    def start(self):
+        folder, token = self.folder, os.urandom(16).hex()
+        self._make_namespaces()
         (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
         run("openssl", "genrsa", "-out", folder / "key", "2048")
         self.config = f"--kubeconfig={folder}/config"
@@ -112,19 +120,19 @@ class Cluster:
             "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
         }
         (folder / "config").write_text(json.dumps(config | {"current-context": "x"}))
-        self._serve("etcd", f"--data-dir={folder}/etcd")
+        self._serve("etcd", f"--data-dir={folder}/etcd", "--unsafe-no-fsync")
         self._serve(
             *("kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", f"--cert-dir={folder}/certificates"),
-            *("--bind-address=127.0.0.1", "--advertise-address=192.0.2.1", "--service-cluster-ip-range=10.0.0.0/24"),
+            *("--bind-address=127.0.0.1", f"--advertise-address={ADDRESS}", "--service-cluster-ip-range=10.0.0.0/24"),
             *(f"--token-auth-file={folder}/tokens", f"--service-account-issuer={SERVER}"),
             *(f"--service-account-key-file={folder}/key", f"--service-account-signing-key-file={folder}/key"),
-            "--disable-admission-plugins=TaintNodesByCondition",
+            *("--disable-admission-plugins=TaintNodesByCondition", "--kubelet-preferred-address-types=InternalIP"),
         )
         wait_until(lambda: self.kubectl("get", "--raw", "/readyz", check=False).returncode == 0, 120)
-        self.create(*(_node(name, *facts) for name, facts in NODES.items()), *_dra_objects())
+        self._add_nodes()
         client = (self.config, "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200")
         self._serve("kube-scheduler", *client)
-        controllers = ",".join(f"{name}-controller" for name in CONTROLLERS.split(","))
+        controllers = ",".join(f"{name}-controller" for name in self.CONTROLLERS)
         self._serve("kube-controller-manager", *client, f"--controllers={controllers}")
 
     def _serve(self, *command):

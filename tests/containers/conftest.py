@@ -9,7 +9,21 @@ from tests import simulator
 from tests.containers.cluster import Cluster
 from tests.containers.engine import HOME, Engine
 from tests.containers.jobs import CPU_IMAGE, GPU_IMAGE, Box
+from tests.containers.kubelet import RealCluster
+from tests.containers.podman import Podman
+from tests.containers.sandbox import own_cgroups
+from tests.namespaces import require
 from tests.support import ROOT, wait_until
+
+CONTROL_PLANE = ("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubectl", "openssl", "ip")
+
+
+def running(server):
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()
 
 
 def need(*programs):
@@ -55,13 +69,8 @@ def host(box):
 
 @pytest.fixture(scope="session")
 def control_plane(tmp_path_factory):
-    need("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubectl", "openssl", "ip")
-    started = Cluster(tmp_path_factory.mktemp("cluster"))
-    try:
-        started.start()
-        yield started
-    finally:
-        started.stop()
+    need(*CONTROL_PLANE)
+    yield from running(Cluster(tmp_path_factory.mktemp("cluster")))
 
 
 @pytest.fixture
@@ -70,6 +79,20 @@ def cluster(control_plane):
     control_plane.enter_new_namespace()
     yield control_plane
     control_plane.empty_namespace()
+
+
+@pytest.fixture(scope="module")
+def real_node(engine, tmp_path_factory):
+    need(*CONTROL_PLANE, "kubelet", "containerd", "coredns", "cnitool", "tini")
+    require("cpuset" in own_cgroups(), "cgroup v1")
+    yield from running(RealCluster(tmp_path_factory.mktemp("node"), engine))
+
+
+@pytest.fixture(scope="module")
+def podman(engine, tmp_path_factory):
+    need("podman", "tini", "tini-static")
+    require("cpuset" in own_cgroups(), "cgroup v1")
+    yield from running(Podman(tmp_path_factory.mktemp("podman"), engine))
 
 
 @pytest.fixture

@@ -92,6 +92,12 @@ class Engine:
     def inspect(self, name):
         return json.loads(self.docker("inspect", name).stdout)[0]
 
+    @contextmanager
+    def saved(self, *images):
+        """A pipe from which another engine can load these images."""
+        with subprocess.Popen([CLIENT, "save", *images], env=self.environ, stdout=subprocess.PIPE) as save:
+            yield save.stdout
+
     def layer_sizes(self, image):
         return list(map(int, self.docker("history", "--human=false", "--format", "{{.Size}}", image).stdout.split()))
 

@@ -1,4 +1,4 @@
-"""The CI files, and the image entered as each runner enters it. The runners are imitated; the driver is simulated."""
+"""The CI files, and the image entered as each runner enters it. GitLab's is imitated; the driver is simulated."""
 
 import json
 import shlex
@@ -6,10 +6,17 @@ import shlex
 import pytest
 import yaml
 
+from tests.containers.conftest import need
 from tests.containers.engine import run
-from tests.containers.jobs import AWKWARD, AWKWARD_ENV, SHARED, awkward_spec, printed
+from tests.containers.jobs import AWKWARD, AWKWARD_ENV, GPU_IMAGE, SHARED, awkward_spec, printed
 from tests.support import ROOT
 
+RUNNER = "1001:121"
+# The real action needs GitHub's servers.
+UPLOAD = """
+inputs: {name: {}, path: {}, if-no-files-found: {}}
+runs: {using: composite, steps: [{shell: sh, run: 'cp -r "${{ inputs.path }}" uploaded'}]}
+"""
 SHELL_FINDER = "if [ -x /bin/bash ]; then exec /bin/bash; else exec /bin/sh; fi"
 
 
@@ -22,22 +29,26 @@ def test_actionlint_accepts_our_workflows_and_rendered_ones(actionlint, cpu):
 
 
 def on_github(box, spec, *, with_gpus=True):
-    job = yaml.safe_load(box.render(spec, "github"))["jobs"]["train"]
-    container, step = job["container"], job["steps"][1]
-    options = container["options"] if with_gpus else container["options"].replace("--gpus all", "")
-    assert "${{" not in step["run"] + "".join(step["env"].values())
-    assert container["volumes"] == ["/run/lock:/run/lock"]
-    box.machine.write("step.sh", step["run"])
-    # The runner's own user owns the workspace.
+    """Through act, in a workspace that belongs to the runner's own user."""
+    need("act")
+    workflow = box.render(spec, "github").replace("/run/lock:", f"{box.locks}:")
+    box.machine.write("gpu.yaml", workflow if with_gpus else workflow.replace("--gpus all", ""))
+    box.machine.write("../upload/action.yml", UPLOAD)
+    run("chown", "-R", RUNNER, box.dir)
     box.dir.chmod(0o755)
-    started = box.run(
-        *("--detach", *shlex.split(options), f"--volume={box.locks}:/run/lock", f"--workdir={SHARED}"),
-        *("--env=HOME=/github/home", "--entrypoint=tail", container["image"], "-f", "/dev/null"),
+    done = run(
+        *("unshare", "--net", "act", "--workflows=gpu.yaml", "--bind", "--rm", "--pull=false", "--action-offline-mode"),
+        *(f"--platform=self-hosted={GPU_IMAGE}", "--container-daemon-socket=-", "--no-cache-server"),
+        *("--artifact-server-addr=127.0.0.1", "--cache-server-addr=127.0.0.1"),
+        f"--local-repository=actions/upload-artifact@v4={box.dir.parent}/upload",
+        f"--env=FAKEGPU_LEDGER={box.machine.ledger}",
+        env=box.engine.environ | {"HOME": str(box.root), "ACT_DISABLE_VERSION_CHECK": "1"},
+        cwd=box.dir,
+        check=False,
     )
-    variables = step["env"] | {"GITHUB_STEP_SUMMARY": f"{SHARED}/summary.md"}
-    options = [f"--env={name}={value}" for name, value in variables.items()]
-    done = box.engine.docker("exec", *options, started.stdout.strip(), "sh", "-e", "step.sh", check=False)
-    return done, box.dir / job["steps"][2]["with"]["path"]
+    assert {f"{path.lstat().st_uid}:{path.lstat().st_gid}" for path in box.dir.rglob("*")} == {RUNNER}, done.stdout
+    done.stderr += done.stdout
+    return done, box.dir / "uploaded"
 
 
 def on_gitlab(box, spec, *, with_gpus=True, with_leases=True):
@@ -61,7 +72,9 @@ each_runner = pytest.mark.parametrize("runner", [on_github, on_gitlab])
 @each_runner
 def test_the_job_takes_a_card_alone_and_keeps_its_record(box, runner):
     done, kept = runner(box, {"gpus": {"name": "A100"}, "deploy": {"command": ["probe.py"]}})
-    assert printed("PROBE", done.stdout) == [{"gpus": 1, "granted": 4, "limits": []}], done.stderr
+    assert (done.returncode, printed("PROBE", done.stdout)) == (0, [{"gpus": 1, "granted": 4, "limits": []}]), (
+        done.stderr
+    )
     assert box.machine.contexts() == {2}
     spec = json.loads((kept / "run.json").read_text())["spec"]
     assert spec["runtime"] == {"deterministic": True, "seed": 0}
@@ -70,9 +83,11 @@ def test_the_job_takes_a_card_alone_and_keeps_its_record(box, runner):
 
 
 @each_runner
-def test_the_job_fails_without_a_gpu(box, runner):
-    done, _ = runner(box, {"deploy": {"command": ["echo.py"]}}, with_gpus=False)
-    assert (done.returncode, done.stdout) == (69, "")
+def test_the_job_fails_without_a_gpu_and_its_record_says_why(box, runner):
+    done, kept = runner(box, {"deploy": {"command": ["echo.py"]}}, with_gpus=False)
+    record = json.loads((kept / "run.json").read_text())
+    assert (bool(done.returncode), printed("ECHO", done.stdout), record["status"]) == (True, [], 69), done.stderr
+    assert "no NVIDIA driver" in record["notes"][0]
 
 
 @each_runner

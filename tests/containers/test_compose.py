@@ -77,6 +77,7 @@ def test_tensorflow_sees_just_the_cards_of_the_example(box, example):
     output = Project(box, ROOT / "compose" / example / "compose.yaml", command=[f"{SHARED}/probe.py"]).up()
     assert sorted(printed("PROBE", output), key=lambda probe: probe["limits"]) == seen
     assert box.machine.contexts() == cards
+    assert "differs" not in output
 
 
 def test_the_notebooks_kernels_get_its_card_and_limit(box):
@@ -166,11 +167,25 @@ def test_volumes_secrets_and_limits_are_what_the_spec_says(box):
     assert container["Config"]["StopTimeout"] == 120
 
 
-def test_compose_reads_the_cdi_form(box):
-    """This engine predates CDI, so the file is only read."""
+def test_compose_reads_a_slices_cdi_name(box):
+    """This engine predates CDI, and the simulated Podman host has no slices, so the file is only read."""
     service = rendered(box, {"gpus": [0, "1:0"]}, "--cdi").config()["services"]["train"]
     assert [device["source"] for device in service["devices"]] == ["nvidia.com/gpu=0", "nvidia.com/gpu=1:0"]
-    assert "deploy" not in service
+
+
+@pytest.mark.full
+def test_replicas_become_healthy_with_a_variables_folder_and_a_named_volume(box):
+    box.machine.write("da$ta/a/health", "")
+    volumes = [{"host": "${DATA}/a", "expand": True, "path": "/data"}, {"volume": "kept", "path": "/cache"}]
+    deploy = {"kind": "service", "replicas": 2, "health": {"port": 8000, "path": "/health"}, "volumes": volumes}
+    deploy |= {"image": CPU_IMAGE, "command": "-m http.server --directory /data", "grace": "1s"}
+    env = {"DATA": str(box.dir / "da$ta")}
+    project = rendered(box, {"gpus": "none", "deploy": deploy}, env=env)
+    project("up", "--no-build", "--wait")
+    containers = list(map(box.engine.inspect, project("ps", "-q").stdout.split()))
+    assert [container["State"]["Health"]["Status"] for container in containers] == ["healthy"] * 2
+    assert "kept" in [mount.get("Name") for mount in containers[0]["Mounts"]]
+    assert "DATA" in box.engine.compose("--file", box.dir / "compose.yaml", "config", check=False).stderr
 
 
 def training(box, output, epochs, **spec):
@@ -194,7 +209,7 @@ def test_two_workers_train_over_the_compose_network_and_agree_with_one(box):
     np.testing.assert_allclose(weights(box.dir / "two"), weights(box.dir / "one"), atol=1e-3)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_stop_in_mid_training_then_up_resumes(box, workers):
     project = training(box, "out", 10_000, workers=workers, checkpoint={"dir": "checkpoints"})
 

@@ -1,13 +1,11 @@
 """The manifests on a real API server, scheduler and Job controller. The nodes and their cards are made up."""
 
 import json
-import re
 
 import pytest
 import yaml
 
-from tests.containers.cluster import A100_UUIDS, DRA_DEVICES, NODES, SLICE_UUID
-from tests.containers.jobs import AWKWARD, AWKWARD_ENV, SHARED, awkward_spec, printed
+from tests.containers.cluster import A100_UUIDS, NODES, SLICE_UUID
 from tests.support import ROOT, wait_until
 
 EXAMPLES = sorted(path.parent.name for path in ROOT.glob("k8s/*/kustomization.yaml"))
@@ -56,6 +54,7 @@ def test_the_namespace_does_refuse_an_unrestricted_pod(cluster, cpu):
         ({"name": "a100"}, {}, {"a100-40", "a100-80"}),
         ({"name": ["T4", "H100"]}, {}, {"t4", "t4-sliced", "h100"}),
         ({"name": "T4", "exclusive": True}, {}, {"t4"}),
+        ({"name": "a100"}, {"node_selector": {"nvidia.com/gpu.memory": 40960}}, {"a100-40"}),
         ({"name": "X9"}, OWN_MODEL, {"new-model"}),
         ({"min_memory": "80GB"}, {}, {"a100-80", "h100"}),
         ({"min_memory": "16GB", "count": 2}, {}, WHOLE - {"new-model"}),
@@ -74,7 +73,8 @@ def test_the_namespace_does_refuse_an_unrestricted_pod(cluster, cpu):
 def test_the_scheduler_takes_every_right_node_and_no_other(cluster, cpu, gpus, k8s, right):
     """One pod is offered to each node, so a lucky choice cannot hide a loose rule."""
     template = yaml.safe_load(manifest(cpu, {"gpus": gpus, "deploy": {"k8s": k8s}}))["spec"]["template"]["spec"]
-    specs = {node: template | {"nodeSelector": {"kubernetes.io/hostname": node}} for node in NODES}
+    selector = template.get("nodeSelector", {})
+    specs = {node: template | {"nodeSelector": selector | {"kubernetes.io/hostname": node}} for node in NODES}
     cluster.create(*({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": n}, "spec": s} for n, s in specs.items()))
     assert {node_of(pod) for pod in cluster.pods(len(NODES))} - {None} == right
 
@@ -119,7 +119,8 @@ def test_workers_get_an_index_a_name_and_a_claimed_card_each(cluster, cpu):
 
 def test_every_deploy_key_is_accepted(cluster, cpu):
     runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}, "handler": "a"}
-    cluster.create(runtime, {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "trainer"}})
+    urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}, "value": 9}
+    cluster.create(runtime, urgent, {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "trainer"}})
     spec = f"""
         gpus: 1
         deploy:
@@ -136,12 +137,16 @@ def test_every_deploy_key_is_accepted(cluster, cpu):
             namespace: {cluster.namespace}
             runtime_class: nvidia
             queue: team-a
+            priority_class: urgent
+            labels: {{team: 7, example.com/empty: ""}}
             service_account: trainer
             pull_secrets: [registry]
             patch: {{spec: {{backoffLimit: 2, template: {{spec: {{containers: [{{name: {"a" * 63}, tty: true}}]}}}}}}}}
     """
     cluster.apply("-f", "-", input=manifest(cpu, spec))
-    [container] = cluster.pods(1)[0]["spec"]["containers"]
+    [pod] = cluster.pods(1)
+    assert (pod["spec"]["priority"], pod["metadata"]["labels"]["team"]) == (9, "7")
+    [container] = pod["spec"]["containers"]
     assert container["tty"]
     assert container["resources"]["limits"] == {"cpu": "1500m", "memory": "1500Mi", "nvidia.com/gpu": "1"}
 
@@ -164,53 +169,3 @@ def test_the_job_stops_on_a_bad_spec_and_does_not_count_preemption(cluster, cpu,
         cluster.pods(2)
     assert job_status().get("failed", 0) == failed
     assert len(cluster.get("pods")) == (1 if status == 78 else 2)
-
-
-def run_as_kubelet_would(box, pod, *cards):
-    """The pod's container on the engine, with the pod's arguments, variables, user, limits and termination log."""
-    [container], context = pod["spec"]["containers"], pod["spec"]["securityContext"]
-    variables = {"KUBERNETES_SERVICE_HOST": "10.0.0.1"}
-
-    def expanded(text):
-        return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
-
-    for entry in container["env"]:
-        variables[entry["name"]] = expanded(entry["value"])
-    log = box.dir / "termination-log"
-    log.touch()
-    log.chmod(0o666)
-    done = box.run(
-        *[f"--gpus=device={card}" for card in cards],
-        f"--user={context['runAsUser']}:{context['runAsGroup']}",
-        *(f"--cap-drop={name}" for name in container["securityContext"]["capabilities"]["drop"]),
-        f"--security-opt=no-new-privileges={not container['securityContext']['allowPrivilegeEscalation']}",
-        f"--shm-size={pod['spec']['volumes'][0]['emptyDir']['sizeLimit']}B",
-        f"--volume={log}:{container['terminationMessagePath']}",
-        *(f"--env={name}={value}" for name, value in variables.items()),
-        *(container["image"], *map(expanded, container.get("args", []))),
-        check=False,
-    )
-    return done, log.read_text()
-
-
-def test_a_scheduled_pod_runs_on_the_card_that_it_claimed(cluster, box):
-    spec = {"gpus": [A100_UUIDS[1]], "deploy": {"command": [f"{SHARED}/probe.py"], "user": "12345"}}
-    cluster.apply("-f", "-", input=manifest(box.machine, spec, "--dra"))
-    wait_until(lambda: node_of(cluster.pods(1)[0]))
-    [device] = claimed_devices(cluster)
-    done, _ = run_as_kubelet_would(box, cluster.pods(1)[0], DRA_DEVICES[device][0])
-    assert printed("PROBE", done.stdout) == [{"gpus": 1, "granted": 1, "limits": []}], done.stderr
-    assert box.machine.contexts() == {2}
-
-
-def test_awkward_text_reaches_the_program_in_a_pod(cluster, box):
-    cluster.apply("-f", "-", input=manifest(box.machine, awkward_spec(f"{SHARED}/echo.py", gpus="none")))
-    done, _ = run_as_kubelet_would(box, cluster.pods(1)[0])
-    assert printed("ECHO", done.stdout) == [[AWKWARD, AWKWARD_ENV]], done.stderr
-
-
-def test_a_pod_without_the_driver_names_the_runtime_class_in_its_termination_message(cluster, box):
-    cluster.apply("-f", "-", input=manifest(box.machine, {"gpus": 1}))
-    done, message = run_as_kubelet_would(box, cluster.pods(1)[0])
-    assert done.returncode == 69
-    assert "runtimeClassName" in message

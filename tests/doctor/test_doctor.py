@@ -1,14 +1,11 @@
-import http.server
 import importlib.util
-import json
-import socketserver
-import threading
 from pathlib import Path
 
 import pytest
 
 from tests.doctor.bench import Bench
 from tests.doctor.broken import BROKEN, P100, TWO_CARDS, V100
+from tests.engine_api import stand_in_engine
 from tests.simulator import HOOK
 from tests.support import ROOT
 
@@ -101,27 +98,34 @@ def test_on_a_host_without_tensorflow_or_docker_it_says_what_it_could_not_check(
 
 
 def test_only_an_engine_that_the_user_names_is_asked(bench):
-    asked = []
-
-    class Engine(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            answer = {"ApiVersion": "1.47", "ServerVersion": "28.1", "Runtimes": {"runc": {}}}
-            self.wfile.write(f"HTTP/1.0 200 OK\r\n\r\n{json.dumps(answer)}".encode())
-
     b = bench()
     b.program("dockerd")
     b.program(HOOK)
-    address = str(b.m.dir / "engine")
+    address = b.m.dir / "engine"
     b.mounts += f"ln -s {address} /var/run/docker.sock\n"
-    with socketserver.UnixStreamServer(address, Engine) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with stand_in_engine(address, {"ServerVersion": "28.1", "Runtimes": {"runc": {}}}) as asked:
         [unnamed] = by_code(b.examine(), "engine")
         assert (unnamed["level"], asked) == ("unchecked", [])
         b.set(DOCKER_HOST=f"unix://{address}")
         [named] = by_code(b.examine(), "engine")
-        server.shutdown()
     assert named["cause"].endswith("is version 28.1, with the runtimes runc")
+
+
+@pytest.mark.parametrize(
+    ("answer", "code", "words"),
+    [
+        ({}, "engine_lacks_cdi", "cannot grant a GPU"),
+        ({"CDISpecDirs": ["/var/run/cdi"]}, "engine", "with --cdi"),
+        ({"Components": [{"Name": "Podman Engine", "Version": "4.9.3"}]}, "podman_old", "grants no GPU"),
+    ],
+)
+def test_a_cdi_spec_without_the_hook_needs_an_engine_that_reads_it(bench, answer, code, words):
+    b = bench()
+    b.cdi()
+    b.set(DOCKER_HOST=f"unix://{b.m.dir}/engine")
+    with stand_in_engine(b.m.dir / "engine", answer):
+        [finding] = by_code(b.examine(), code)
+    assert words in finding["cause"]
 
 
 @pytest.mark.parametrize(

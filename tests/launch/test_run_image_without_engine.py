@@ -4,6 +4,10 @@ import socket
 
 import pytest
 
+from tests.engine_api import stand_in_engine
+from tests.simulator import HOOK
+from tests.support import BIN
+
 
 def run(machine, address, *arguments, **options):
     env = {"DOCKER_HOST": address, "DOCKER_CONFIG": machine.root}
@@ -32,3 +36,29 @@ def test_a_missing_volume_is_named(cpu):
 def test_the_root_folder_is_never_mounted(cpu):
     done = run(cpu, f"unix://{cpu.root}/absent.sock", cwd="/")
     assert (done.returncode, "would hide" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "hook", "expected"),
+    [
+        ({}, False, "nvidia {uuid}"),
+        ({"CDISpecDirs": ["absent"]}, False, "nvidia {uuid}"),
+        ({"CDISpecDirs": ["cdi"]}, True, "nvidia {uuid}"),
+        ({"CDISpecDirs": ["cdi"]}, False, "cdi nvidia.com/gpu=2"),
+        ({"DiscoveredDevices": [{"ID": "nvidia.com/gpu=all"}]}, False, "cdi nvidia.com/gpu=all"),
+        ({"Components": [{"Name": "Podman Engine", "Version": "4.9.3"}]}, False, ""),
+    ],
+)
+def test_the_card_is_asked_for_in_the_way_that_the_engine_knows(machine, engine, hook, expected):
+    host = machine("mixed4")
+    host.write("cdi/nvidia.yaml", "{kind: nvidia.com/gpu, devices: [{name: '2'}, {name: all}]}")
+    host.env["PATH"] = f"{BIN}:{host.dir}"
+    if hook:
+        host.write(HOOK, "").chmod(0o755)
+    image = {"Id": "a", "Config": {"Entrypoint": ["/opt/tflaunch/entrypoint.py"]}}
+    with stand_in_engine(host.root / "s", engine | image) as asked:
+        done = run(host, f"unix://{host.root}/s", "--gpus", "device=2")
+    requests = [request for body in asked if body for request in body["HostConfig"]["DeviceRequests"]]
+    words = [word for request in requests for word in (request["Driver"], *request["DeviceIDs"])]
+    assert words == expected.format(uuid=host.uuid(2)).split(), done.stderr
+    assert ("Podman 5.4 or later" in done.stderr) == (not expected)

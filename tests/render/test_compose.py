@@ -87,6 +87,9 @@ def test_every_command_runs_under_the_spec(command, words, passed):
         ("ckpt", {}, "/app/outputs/checkpoint"),
         ("outputs/../ckpt", {}, "/app/outputs/checkpoint"),
         ("outputs/ckpt", {}, "outputs/ckpt"),
+        ("outputs/${RUN}", {}, "outputs/$${RUN}"),
+        ("ckpt/run-${RUN:-a/b}/c", {}, "/app/outputs/checkpoint/run-$${RUN:-a/b}/c"),
+        ("${RUN}/ckpt", {"compose": {"code": "."}}, "/app/outputs/checkpoint/$${RUN}/ckpt"),
         ("ckpt", {"compose": {"code": "."}}, "ckpt"),
         ("/data/ckpt", {"volumes": ["/srv:/data"]}, "/data/ckpt"),
         ("/data/ckpt", {"volumes": ["/srv:/data:ro"]}, "/app/outputs/checkpoint"),
@@ -95,7 +98,19 @@ def test_every_command_runs_under_the_spec(command, words, passed):
 def test_checkpoints_outlive_the_container(command, folder, deploy, used):
     done = command.render({"checkpoint": {"dir": folder}, "deploy": deploy}, "compose")
     assert inner_spec(yaml.safe_load(done.stdout)["services"]["train"])["checkpoint"]["dir"] == used
-    assert (used in done.stderr) == (used != folder)
+    assert ("on no writable volume" in done.stderr) == (used.replace("$$", "$") != folder)
+    assert ("--set env.RUN=" in done.stderr) == ("RUN" in folder)
+
+
+def test_a_folder_that_env_puts_on_a_volume_stays_and_the_job_knows_its_grace(command):
+    spec = {
+        "checkpoint": {"dir": "${CK}"},
+        "env": {"CK": "/data/ck"},
+        "deploy": {"volumes": ["/a:/data"], "grace": "5m"},
+    }
+    done = command.render(spec, "compose")
+    inner = inner_spec(yaml.safe_load(done.stdout)["services"]["train"])
+    assert (inner["checkpoint"], inner["deploy"], done.stderr) == ({"dir": "$${CK}"}, {"grace": "300.0s"}, "")
 
 
 def test_a_service_restarts_and_a_job_does_not(command):
@@ -124,8 +139,8 @@ def test_the_job_warns_of_the_projects_spec_only_once_the_file_is_stale(command)
     def warnings(service):
         return load_spec(SpecOptions(), service["environment"]).warnings
 
-    Path("train.py").touch()
-    plain, overridden = service(command, "gpus: 1"), service(command, "gpus: 1", "--gpus", "none")
+    spec = "{gpus: 1, deploy: {compose: {code: .}}}"
+    plain, overridden = service(command, spec), service(command, spec, "--gpus", "none")
     assert warnings(plain) == warnings(overridden) == ()
     Path("devices.yaml").write_text("gpus: 2")
     assert "differs" in warnings(plain)[0]

@@ -10,6 +10,7 @@ from tflaunch.launch.folders import with_variables_expanded
 from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
 from tflaunch.launch.trial import for_trial, numbered_trial, refuse_placeholders, with_one_gpu_by_default, within
+from tflaunch.protocol.errors import GpuUnavailable, TryLater
 from tflaunch.spec.load import SpecOptions, load_spec
 
 TRIAL_VARIABLE = "TFLAUNCH_TRIAL"
@@ -71,8 +72,14 @@ def command(
         loaded.check_placeholders(target.arguments)
         loaded, target = for_trial(with_one_gpu_by_default(loaded), target, chosen)
         trace = within(trace, chosen)
-    if not image:
-        return run_job(loaded, target, quiet=quiet, trace=trace)
-    from tflaunch.launch.container import run_in_image
+    try:
+        if not image:
+            return run_job(loaded, target, quiet=quiet, trace=trace)
+        from tflaunch.launch.container import run_in_image
 
-    return run_in_image(image, loaded, target, quiet=quiet, trace=trace)
+        return run_in_image(image, loaded, target, quiet=quiet, trace=trace)
+    except (GpuUnavailable, TryLater) as error:
+        from tflaunch.report.refusal import record_refusal
+
+        record_refusal(loaded, list(target.arguments), error)
+        raise

@@ -32,7 +32,8 @@ def created(client: Any, blueprints: Sequence[Blueprint], grace_seconds: int = 0
             stack.enter_context(_removed_afterwards(names, grace_seconds))
             containers = []
             for name, (settings, files) in zip(names, blueprints, strict=True):
-                containers.append(client.containers.create(name=name, init=True, **settings))
+                # One that joins another's processes has that one's init, and Podman refuses a second.
+                containers.append(client.containers.create(name=name, init="pid_mode" not in settings, **settings))
                 containers[-1].put_archive("/", _archive(files))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

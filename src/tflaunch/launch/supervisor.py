@@ -13,13 +13,15 @@ from tflaunch.host.processes import PR_SET_CHILD_SUBREAPER, descendants, die_wit
 from tflaunch.launch.signals import SignalRelay, send
 from tflaunch.launch.target import start_failure
 from tflaunch.launch.worker_output import SharedStream
-from tflaunch.protocol.errors import BYSTANDER_STATUS, BYSTANDER_VARIABLE, GpuUnavailable, SpecError, TryLater
+from tflaunch.protocol.errors import BYSTANDER_STATUS, KUBERNETES_JOB_VARIABLE, GpuUnavailable, SpecError, TryLater
 from tflaunch.protocol.messages import debug, report_error
 from tflaunch.protocol.peers import PeerLost, Peers
 
 # After a failure: how long the others get to fail by themselves, and then to obey SIGTERM.
 OWN_END_S = 2.0
 TERM_S = 8.0
+# In place of a status: that worker was told to end, and the others may fail before it has ended.
+STOPPING = "stopping"
 
 
 def shell_status(code: int) -> int:
@@ -36,6 +38,8 @@ class Supervisor:
         self.signals = signals
         self.several = len(environments) > 1
         self._finished_peers: set[int] = set()
+        self._under_job = bool(os.environ.get(KUBERNETES_JOB_VARIABLE))
+        self._a_worker_is_stopping = False
         self._stopped_by: dict[int, int] = {}
         self._signalled_orphans: set[int] = set()
         # The launcher may have children already, such as the tee of `> >(tee log)`.
@@ -50,6 +54,11 @@ class Supervisor:
         """The job's status, negative for a signal."""
         failure = self._first_failure()
         code = self._end_after(*failure) if failure else 0
+        if self._under_job and self.signals.told_to_end:
+            # Kubernetes would take an evicted pod that ends with 0 for finished.
+            code = code or -self.signals.told_to_end
+        elif code and self._a_worker_is_stopping:
+            code = BYSTANDER_STATUS
         self.signals.close()
         return code
 
@@ -90,6 +99,8 @@ class Supervisor:
         reported = False
         while True:
             try:
+                if self._under_job and self.signals.told_to_end:
+                    self._spread_stop(own_rank)
                 if self.peers and (failure := self._news(self.peers)):
                     return failure
                 codes = [child.returncode for child in self.children]
@@ -113,12 +124,20 @@ class Supervisor:
     def _news(self, peers: Peers) -> tuple[int, int | None] | None:
         for link in peers.with_news():
             rank, code = peers.receive(link)
-            if code != 0:
+            if code == STOPPING:
+                self._spread_stop(rank)
+            elif code != 0:
                 return rank, code
-            self._finished_peers.add(link)
+            else:
+                self._finished_peers.add(link)
         return None
 
-    def _tell_peers(self, rank: int, code: int | None) -> None:
+    def _spread_stop(self, rank: int) -> None:
+        if not self._a_worker_is_stopping:
+            self._a_worker_is_stopping = True
+            self._tell_peers(rank, STOPPING)
+
+    def _tell_peers(self, rank: int, code: int | str | None) -> None:
         for link in self.peers.links if self.peers else []:
             assert self.peers
             with contextlib.suppress(PeerLost):
@@ -144,7 +163,7 @@ class Supervisor:
             return code
         how = "has gone" if code is None else f"ended with status {shell_status(code)}"
         report_error(TryLater(f"worker {rank} {how}, so the others were stopped", "start all of the workers again"))
-        return BYSTANDER_STATUS if self.peers and os.environ.get(BYSTANDER_VARIABLE) else TryLater.status
+        return BYSTANDER_STATUS if self.peers and self._under_job else TryLater.status
 
     def _running(self) -> set[int]:
         return {child.pid for child in self.children if child.returncode is None}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-# With this variable set, a worker that ends only because another did has this status, which a Job does not count.
-BYSTANDER_VARIABLE = "TFLAUNCH_MARK_BYSTANDERS"
+# Under a Job that sets this variable, a worker that ends only because another did has this uncounted status.
+KUBERNETES_JOB_VARIABLE = "TFLAUNCH_KUBERNETES_JOB"
 BYSTANDER_STATUS = 79
 
 

@@ -153,7 +153,8 @@ def _build(job: Workload) -> Document | None:
 
 def _service(job: Workload, volumes: list[Volume], grant: Sequence[str], names: list[str], index: int) -> Document:
     deploy, first = job.deploy, index == 0
-    environment = filled(TFLAUNCH_SPEC_YAML=job.spec_text(), TFLAUNCH_GRANTED=",".join(grant))
+    spec = job.spec_text(in_project=bool(deploy.compose.code))
+    environment = filled(TFLAUNCH_SPEC_YAML=spec, TFLAUNCH_GRANTED=",".join(grant))
     if job.workers > 1:
         environment |= {"TFLAUNCH_WORKERS": ",".join(names), "TFLAUNCH_WORKER_INDEX": str(index)}
     return filled(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tflaunch.protocol.errors import BYSTANDER_VARIABLE
+from tflaunch.protocol.errors import KUBERNETES_JOB_VARIABLE
 from tflaunch.render.documents import Document, filled
 from tflaunch.render.placement import GPU, gpu_limit, node_affinity
 from tflaunch.render.workload import (
@@ -58,10 +58,11 @@ def _claims(job: Workload) -> list[str | None]:
 
 def _container(job: Workload, gpus: dict[str, int], claimed: bool) -> Document:
     deploy = job.deploy
-    env: list[Document] = [{"name": "TFLAUNCH_SPEC_YAML", "value": _literal(job.spec_text())}]
+    env: list[Document] = [{"name": "TFLAUNCH_SPEC_YAML", "value": _literal(job.spec_text(in_project=False))}]
     if job.workers > 1:
         env.append({"name": "TFLAUNCH_WORKERS", "value": ",".join(f"{n}.{deploy.name}" for n in job.worker_names())})
-        env.append({"name": BYSTANDER_VARIABLE, "value": "1"})
+    if job.workers > 1 or (job.spec.checkpoint.dir and deploy.kind == "job"):
+        env.append({"name": KUBERNETES_JOB_VARIABLE, "value": "1"})
     if job.spec.sweep.size:
         index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
         env.append({"name": "TFLAUNCH_TRIAL", "valueFrom": {"fieldRef": index}})

@@ -16,6 +16,7 @@ from tflaunch.host.leases import DEFAULT_DIR
 from tflaunch.plan.selection import check_distinct
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.files import expand_path
+from tflaunch.render.dockerfile import VENDORED
 from tflaunch.render.documents import Document, to_yaml
 from tflaunch.spec.deploy import Deploy
 from tflaunch.spec.deploy_kinds import Volume
@@ -36,6 +37,7 @@ IMAGE_USER = 1000
 MANY_GPUS = 8
 # A service's health check: every so often, this long to answer, so many failures in a row, and time to load a model.
 HEALTH_EVERY_S, HEALTH_TIMEOUT_S, HEALTH_FAILURES, HEALTH_START_S = 10, 5, 6, 1800
+FOLDER_VARIABLE = re.compile(r"(?a)(?<!\$)\$\{(\w+)[^}]*\}")
 KEPT_FOLDERS = ("checkpoint.dir", "report.dir", "runtime.cache")
 
 
@@ -72,12 +74,15 @@ class Workload:
     def warn(self, key: str, text: str) -> None:
         self.notices.append(f"warning: {self.loaded.where(key)}: {text}")
 
-    def spec_text(self, write: Callable[[Document], str] = to_yaml) -> str:
-        """The value of TFLAUNCH_SPEC_YAML. The job warns that devices.yaml differs only once the manifest is stale."""
+    def spec_text(self, write: Callable[[Document], str] = to_yaml, *, in_project: bool = True) -> str:
+        """The value of TFLAUNCH_SPEC_YAML. The job warns that devices.yaml differs only once the manifest is stale.
+
+        `in_project` says that the job starts in the project's folder, and not in the image's /app.
+        """
         source, plain = Path(self.loaded.source or os.devnull), spec_text(self.spec, write)
-        # A spec that lies with the code goes into the image, the checkout or the mounted folder with it.
-        code = (path for depth in range(3) for path in source.parent.glob("*/" * depth + "*.py"))
-        if source.name == DEFAULT_NAME and any(code) and says_the_same(source, parse(plain.encode(), "spec")):
+        # The image of a project that `init` made has that project's spec.
+        sees_source = source.name == DEFAULT_NAME and (in_project or (source.parent / VENDORED).is_dir())
+        if sees_source and says_the_same(source, parse(plain.encode(), "spec")):
             return plain
         return REPLACES_LINE + plain
 
@@ -198,17 +203,32 @@ class Workload:
         for key in KEPT_FOLDERS:
             section, name = key.split(".")
             folder = getattr(getattr(self.spec, section), name)
-            if not folder or _lasts(folder, volumes):
+            if not folder:
+                continue
+            variables = list(FOLDER_VARIABLE.finditer(folder)) if name == "dir" else []
+            self._notice_variables(key, [variable[1] for variable in variables])
+            known = FOLDER_VARIABLE.sub(lambda found: self.spec.env.get(found[1], found[0]), folder)
+            # A variable at the start could lead anywhere.
+            if not FOLDER_VARIABLE.match(known) and _lasts(known, volumes):
                 continue
             moved = posixpath.join(CACHE if name == "cache" else OUTPUTS, section if name == "dir" else "kernels")
-            # Variables keep one job's folder apart from another's.
-            moved = "/".join([moved, *(part for part in folder.split("/") if "${" in part and name == "dir")])
+            if variables:  # They keep one job's folder apart from another's.
+                moved += "/" + folder[folder.rfind("/", 0, variables[0].start()) + 1 :]
             if _lasts(moved, volumes):
                 self.change(section, **{name: moved})
                 self.notice(key, f"{folder} is on no writable volume, so the container uses {moved}")
             else:
                 homeless.append(key)
         return homeless
+
+    def _notice_variables(self, key: str, names: list[str]) -> None:
+        given = {*self.spec.env, *(secret.env for secret in self.deploy.secrets)}
+        for name in (name for name in names if name not in given | {"HOSTNAME"}):
+            self.notice(
+                key, f"${{{name}}} is read in the container, not in your shell; set it with --set env.{name}=VALUE"
+            )
+        if "HOSTNAME" in names and key == "checkpoint.dir":
+            self.warn(key, "${HOSTNAME} can change when a container is replaced, and the job would then not resume")
 
 
 def _lasts(folder: str, volumes: Sequence[Volume]) -> bool:
@@ -221,7 +241,9 @@ def _lasts(folder: str, volumes: Sequence[Volume]) -> bool:
 
 
 def spec_text(spec: Spec, write: Callable[[Document], str] = to_yaml) -> str:
-    document = as_document(replace(spec, deploy=Deploy()))
+    # Within the grace, a stopped job finishes its step and saves.
+    deploy = Deploy(grace=spec.deploy.grace) if spec.checkpoint.dir else Deploy()
+    document = as_document(replace(spec, deploy=deploy))
     if spec.gpus and not spec.gpus.device_ids:
         document["gpus"] = {"count": spec.gpus.count} | document["gpus"] if spec.gpus.count else "none"
     return write(document or {"version": spec.version})

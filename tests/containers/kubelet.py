@@ -1,0 +1,158 @@
+"""A cluster with one real node: a kubelet, containerd, a pod network and DNS. Its driver and plugin are simulated."""
+
+import json
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+from tests import simulator
+from tests.containers.cluster import A100_UUIDS, ADDRESS, GPU, NODES, Cluster
+from tests.containers.engine import run
+from tests.containers.jobs import CPU_IMAGE
+from tests.containers.sandbox import Sandbox
+from tests.support import wait_until
+
+PAUSE_IMAGE = "pause:1"
+PAUSE = "#include <signal.h>\n#include <unistd.h>\nint main() { signal(SIGTERM, _exit); pause(); }"
+# The kubelet insists on these. Plain files laid over them keep the machine's own values as they are.
+KERNEL_SETTINGS = {
+    "vm/overcommit_memory": 1,
+    "vm/panic_on_oom": 0,
+    "kernel/panic": 10,
+    "kernel/panic_on_oops": 1,
+    "kernel/keys/root_maxkeys": 1_000_000,
+    "kernel/keys/root_maxbytes": 25_000_000,
+}
+CONTAINERD = """
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "docker.io/library/{pause}"
+restrict_oom_score_adj = true
+disable_apparmor = true
+cni = {{bin_dir = "{plugins}", conf_dir = "/etc/pod-network"}}
+"""
+NETWORK = {
+    "type": "bridge",
+    "isGateway": True,
+    "ipam": {"type": "host-local", "subnet": "10.88.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]},
+}
+KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    "protectKernelDefaults": True,
+    "makeIPTablesUtilChains": False,
+    "oomScoreAdj": 0,
+    "featureGates": {"KubeletInUserNamespace": True},
+    "failSwapOn": False,
+    "hairpinMode": "none",
+    "imageGCHighThresholdPercent": 100,
+    "evictionHard": {"memory.available": "1Mi"},
+    "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+    "authorization": {"mode": "AlwaysAllow"},
+    "clusterDNS": [ADDRESS],
+    "clusterDomain": "cluster.local",
+    "resolvConf": "",
+}
+
+
+def make_pause_image(engine, folder):
+    run("gcc", "-static", "-x", "c", "-", "-o", folder / "pause", input=PAUSE)
+    with tarfile.open(folder / "pause.tar", "w") as archive:
+        archive.add(folder / "pause", "pause")
+    engine.docker("import", "--change", 'ENTRYPOINT ["/pause"]', folder / "pause.tar", PAUSE_IMAGE)
+
+
+class RealCluster(Cluster):
+    """The node offers the two A100s of the host mixed4, and has the CPU image."""
+
+    CONTROLLERS = (*Cluster.CONTROLLERS, "endpointslice", "persistentvolume-binder", "garbage-collector")
+
+    def __init__(self, folder, engine):
+        super().__init__(folder)
+        self.engine = engine
+        self.sandbox = Sandbox(folder)
+
+    def start(self):
+        make_pause_image(self.engine, self.folder)
+        super().start()
+        wait_until(lambda: [node for node in self.get("nodes") if node["status"]["allocatable"].get(GPU) == "2"], 180)
+
+    def _make_namespaces(self):
+        self.sandbox.start()
+        self.inside = self.sandbox.inside
+        self.sandbox.run("sh", "-ec", f"ip link add node type bridge; ip address add {ADDRESS}/24 dev node")
+        self.sandbox.run("ip", "link", "set", "node", "up")
+
+    def _serve(self, *command):
+        self.sandbox.serve(*command)
+
+    def _add_nodes(self):
+        box, plugins = self.sandbox, Path(shutil.which("cnitool")).resolve().parent.parent / "lib/cni"
+        box.write("/etc/containerd/config.toml", CONTAINERD.format(pause=PAUSE_IMAGE, plugins=plugins))
+        network = {"cniVersion": "1.0.0", "name": "pods", "plugins": [NETWORK]}
+        box.write("/etc/pod-network/pods.conflist", json.dumps(network))
+        box.serve("containerd")
+        wait_until(lambda: box.run("ctr", "version", check=False).returncode == 0)
+        with self.engine.saved(CPU_IMAGE, PAUSE_IMAGE) as archive:
+            box.run("ctr", "--namespace=k8s.io", "images", "import", "-", stdin=archive)
+
+        for name, value in KERNEL_SETTINGS.items():
+            if Path("/proc/sys", name).exists():
+                box.write(f"/run/{name}", str(value))
+                box.run("mount", "--bind", f"/run/{name}", f"/proc/sys/{name}")
+        box.write("/etc/kubelet.json", json.dumps(KUBELET))
+        labels = ",".join(f"{name}={value}" for name, value in NODES["a100-80"][0].items())
+        box.serve(
+            "kubelet", "--config=/etc/kubelet.json", self.config, f"--node-ip={ADDRESS}", f"--node-labels={labels}"
+        )
+        zone = f"kubernetes cluster.local {{\nkubeconfig {self.folder}/config\n}}"
+        box.write("/etc/Corefile", f".:53 {{\nbind {ADDRESS}\n{zone}\n}}\n")
+        box.serve("coredns", "-conf", "/etc/Corefile")
+        # The kubelet removes the sockets that it finds as it starts.
+        wait_until((box.root / "var/lib/kubelet/device-plugins/kubelet.sock").exists, 120)
+        plugin, host = simulator.SOURCE / "device_plugin.py", simulator.HOSTS / "mixed4.txt"
+        box.serve(sys.executable, plugin, self.engine.hook_folder, host, *A100_UUIDS)
+
+    def stop(self):
+        self.sandbox.stop()
+
+    def claim_folder(self, name, folder):
+        """A claim of this name, bound to a volume that is this folder."""
+        folder.chmod(0o777)
+        size, common = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"], "storageClassName": self.namespace}
+        volume = common | {"capacity": size, "hostPath": {"path": str(folder)}}
+        claim = common | {"resources": {"requests": size}}
+        self.create(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.namespace}, "spec": volume},
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim},
+        )
+
+    def evict(self, pod):
+        """As `kubectl drain` does."""
+        body = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}})
+        self.kubectl("create", f"--raw=/api/v1/namespaces/{self.namespace}/pods/{pod}/eviction", "-f", "-", input=body)
+
+    def logs(self):
+        """The output of each pod that is left, oldest first."""
+        pods = sorted(self.get("pods"), key=lambda pod: pod["metadata"]["creationTimestamp"])
+        return [self.kubectl("logs", pod["metadata"]["name"], check=False).stdout for pod in pods]
+
+    def finished_job(self):
+        """Its status, with `ended` as Complete or Failed."""
+        path = "{.status.conditions[*].type}"
+        [job] = self.get("jobs")
+        ended = wait_until(
+            lambda: (
+                {"Complete", "Failed"}
+                & set(self.kubectl("get", "job", job["metadata"]["name"], f"--output=jsonpath={path}").stdout.split())
+            ),
+            300,
+            pause=1,
+        )
+        return self.get("jobs")[0]["status"] | {"ended": ended.pop()}
+
+    def empty_namespace(self):
+        self.kubectl("delete", "jobs,deployments,replicasets", "--all", "--wait=false")
+        self.kubectl("delete", "pods", "--all", "--grace-period=1", "--timeout=90s")

@@ -1,0 +1,107 @@
+"""`run --image`, Compose and `doctor` on a real Podman, through CDI. The driver is simulated."""
+
+import json
+import re
+import signal
+
+import pytest
+
+from tests.containers.jobs import CPU_IMAGE, PROBE, printed
+from tests.containers.podman import cdi_spec
+
+CARDS = ("--", "cat", "/etc/fakegpu-host.txt")
+# Without --python the image's own tflaunch runs the job; with it, the image is used as one that has none.
+both_ways = pytest.mark.parametrize("way", [(), ("--python", "/opt/venv")], ids=["its tflaunch", "any image"])
+
+
+@pytest.fixture
+def host(podman, machine):
+    """The command line of the host mixed4, on which Podman runs. Whatever a test starts must leave no container."""
+    made = machine("mixed4")
+    made.env["DOCKER_HOST"] = podman.ADDRESS
+    made.prefix = podman.inside
+    yield made
+    podman.list_cards()
+    assert podman.podman("ps", "--all", "--quiet").stdout == ""
+
+
+def run(host, *arguments, **options):
+    return host.tflaunch("run", "--image", CPU_IMAGE, *arguments, **options)
+
+
+def cards_in(output):
+    return re.findall(r"\|(GPU-[^|]+)\|", output)
+
+
+def test_tensorflow_gets_the_card_asked_for(host):
+    host.ledger = host.dir / "ledger.txt"
+    settings = ("--set", "memory.limit=3GiB", "--set", f"env.FAKEGPU_LEDGER={host.ledger}")
+    done = run(host, "--gpus", "device=2", *settings, host.write("probe.py", PROBE))
+    assert printed("PROBE", done.stdout) == [{"gpus": 1, "granted": 1, "limits": [3072]}], done.stderr
+    assert host.contexts() == {2}
+    assert "tflaunch: warning" not in done.stderr
+
+
+@both_ways
+def test_cards_streams_and_status_are_the_jobs(host, way):
+    script = "cat /etc/fakegpu-host.txt -; echo aside >&2; exit 7"
+    done = run(host, *way, "--quiet", "--gpus", "1,2", "--", "sh", "-c", script, input="row\n" * 10_000)
+    assert (done.returncode, done.stderr) == (7, "aside\n")
+    assert (cards_in(done.stdout), done.stdout.count("row\n")) == ([host.uuid(1), host.uuid(2)], 10_000)
+
+
+@both_ways
+def test_a_signal_reaches_the_job(host, podman, way):
+    script = "trap 'exit 42' TERM; echo $LAUNCHER; while :; do sleep 0.1; done"
+    tflaunch = f'exec tflaunch run --set env.LAUNCHER=$$ --image {CPU_IMAGE} "$@"'
+    job = host.spawn("sh", "-c", tflaunch, "sh", *way, "--", "sh", "-c", script)
+    podman.run("sh", "-c", f"kill -{signal.SIGTERM} {int(job.stdout.readline())}")
+    assert job.wait(60) == 42
+
+
+@pytest.mark.full
+def test_each_worker_is_a_container_with_its_own_card(host):
+    command = ("--", "sh", "-c", "echo CARD $CUDA_VISIBLE_DEVICES")
+    done = run(host, "--python", "/opt/venv", "--gpus", "2,3", "--set", "workers=2", *command)
+    assert sorted(re.findall(r"CARD (GPU.*)", done.stdout)) == [host.uuid(2), host.uuid(3)], done.stderr
+
+
+def test_a_spec_that_has_only_indices_serves_and_one_that_lacks_the_card_is_named(host, podman):
+    podman.list_cards(by_uuid=False)
+    assert cards_in(run(host, "--gpus", "device=2", *CARDS).stdout) == [host.uuid(2)]
+    podman.write("/etc/cdi/nvidia.json", cdi_spec(podman.engine.hook_folder).replace(host.uuid(2), "GPU-gone"))
+    done = run(host, "--gpus", "device=2", *CARDS)
+    assert (done.returncode, "nvidia-ctk cdi generate" in done.stderr) == (69, True), done.stderr
+
+
+def test_a_named_volume_is_kept_and_a_variable_names_a_folder(host):
+    host.write("../data/a/row", "a row\n")
+    volumes = [{"host": "${DATA}/a", "expand": True, "path": "/data"}, {"volume": "kept", "path": "/kept"}]
+    host.write(
+        "devices.yaml", json.dumps({"gpus": "none", "deploy": {"volumes": volumes, "memory": "1GiB", "cpus": 1}})
+    )
+    command = ("--", "sh", "-c", "cat /data/row >> /kept/rows; cat /kept/rows")
+    assert "DATA is not set" in run(host, *command).stderr
+    outputs = [run(host, *command, env={"DATA": host.root / "data"}).stdout for _ in range(2)]
+    assert outputs == ["a row\n", "a row\na row\n"]
+
+
+def test_compose_gets_the_card_through_cdi_and_the_other_form_says_so(host):
+    def up(*flags):
+        host.write("devices.yaml", json.dumps({"gpus": [2], "deploy": {"image": CPU_IMAGE, "command": CARDS}}))
+        assert host.tflaunch("render", "compose", "-o", "compose.yaml", *flags).returncode == 0
+        done = host.run("docker-compose", "up")
+        host.run("docker-compose", "down", "--volumes")
+        return done.stdout + done.stderr
+
+    output = up("--cdi")
+    assert cards_in(output) == [host.uuid(2)], output
+    assert "render compose --cdi" in up()
+
+
+def test_doctor_knows_the_engine_and_its_spec(host):
+    findings = {
+        finding["code"]: finding for finding in json.loads(host.tflaunch("doctor", "--json").stdout)["findings"]
+    }
+    assert (findings["cdi"]["level"], findings["engine"]["level"]) == ("ok", "ok")
+    assert "is Podman 5" in findings["engine"]["cause"]
