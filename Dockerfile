@@ -39,7 +39,8 @@ COPY requirements/install.py requirements/cpu.lock ./
 COPY --from=lists /lists/tensorflow.txt ./
 RUN python install.py tensorflow
 ENV HOME=/cache PYTHONUNBUFFERED=1
-ENTRYPOINT ["tini", "--", "python3", "/opt/tflaunch/entrypoint.py"]
+# For Apptainer, where tini is not PID 1 (-s), and the host's PYTHONPATH and ~/.local come along (-I).
+ENTRYPOINT ["tini", "-s", "--", "python3", "-I", "/opt/tflaunch/entrypoint.py"]
 
 FROM tensorflow AS cpu
 # deploy.system_packages, as devices.yaml has it at this build.

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tflaunch.host.apptainer import under_apptainer
 from tflaunch.launch.interpreter import Interpreter, describe, find_python
 from tflaunch.launch.target import Target
 from tflaunch.protocol.builds import Build
@@ -78,7 +79,9 @@ def _active_environment(environ: Mapping[str, str]) -> str | None:
     """Where both kinds are active, the one that comes first on PATH."""
     prefixes = [prefix for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if (prefix := environ.get(name))]
     on_path = [prefix for folder in os.get_exec_path(environ) for prefix in prefixes if folder == f"{prefix}/bin"]
-    return next((prefix for prefix in (*on_path, *prefixes) if os.path.exists(f"{prefix}/bin/python")), None)
+    # Apptainer lets in the host's variables, but not its PATH.
+    active = on_path if under_apptainer(environ) else [*on_path, *prefixes]
+    return next((prefix for prefix in active if os.path.exists(f"{prefix}/bin/python")), None)
 
 
 def _same_folder(first: str, second: str) -> bool:

@@ -11,12 +11,14 @@ from tflaunch.render.ci import render_github, render_gitlab
 from tflaunch.render.compose import render_compose
 from tflaunch.render.dependencies.system import notice_if_not_installed
 from tflaunch.render.k8s import render_k8s
+from tflaunch.render.slurm import render_slurm
 from tflaunch.render.workload import Workload
 from tflaunch.spec.load import DEFAULT_NAME, LoadedSpec, SpecOptions
 
 RENDERERS: dict[str, Callable[..., str]] = {
     "compose": render_compose,
     "k8s": render_k8s,
+    "slurm": render_slurm,
     "github": render_github,
     "gitlab": render_gitlab,
 }
@@ -39,4 +41,6 @@ def render(
     missing = [f"there is no {DEFAULT_NAME} here, so this is for an empty spec"] * (loaded.source is None)
     # A line break would end the comment.
     one_line = "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in command)
-    return f"{HEADER}{one_line}\n{body}", [*loaded.warnings, *missing, *dict.fromkeys(job.notices)]
+    start = body.index("\n") + 1 if body.startswith("#!") else 0
+    text = f"{body[:start]}{HEADER}{one_line}\n{body[start:]}"
+    return text, [*loaded.warnings, *missing, *dict.fromkeys(job.notices)]

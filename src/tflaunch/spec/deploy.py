@@ -31,6 +31,7 @@ from tflaunch.spec.deploy_kinds import (
 )
 from tflaunch.spec.kinds import BOOLEAN, DURATION, PATH, TEXT, choice, integer
 from tflaunch.spec.section import Section
+from tflaunch.spec.slurm import Slurm
 
 Patch = Annotated[dict[str, Any], PATCH, "Merged into the output last, for whatever has no key."]
 
@@ -92,5 +93,6 @@ class Deploy(Section, frozen=True):
     grace: Annotated[float, DURATION, "How long a stopped job has to exit before it is killed."] = 60.0
     compose: Annotated[Compose, Compose, "For `render compose`."] = Compose()
     k8s: Annotated[Kubernetes, Kubernetes, "For `render k8s`."] = Kubernetes()
+    slurm: Annotated[Slurm, Slurm, "For `render slurm`."] = Slurm()
     github: Annotated[GitHub, GitHub, "For `render github`."] = GitHub()
     gitlab: Annotated[GitLab, GitLab, "For `render gitlab`."] = GitLab()
