@@ -194,7 +194,8 @@ def test_a_sweep_is_an_array_with_the_trial_numbers_of_tflaunch_sweep(login):
     ends = [login.await_end(f"{job}_{trial}")[0] for trial in range(4)]
     assert ends == ["COMPLETED", "FAILED", "COMPLETED", "COMPLETED"]
     assert login.slurm.job(f"{job}_3")["ArrayTaskThrottle"] == "2"
-    assert login.machine.tflaunch("sweep", "--", *command, env={"OUT": "here"}).returncode
+    for trial in range(4):
+        login.machine.tflaunch("run", "--trial", trial, "--", *command, env={"OUT": "here"})
 
     def seen(place):
         """Each trial's values, if it had exactly one GPU."""

@@ -66,6 +66,7 @@ class Project:
         if obstacle := self._obstacle(let_in):
             say(f"next: {obstacle}, and run `tflaunch init` again")
             return
+        say("for a Slurm cluster: set deploy.slurm, and run `tflaunch render slurm -o train.sbatch`")
         chosen = "" if self.compose == "compose" else f" -f {self.compose}.yaml"
         move = "" if self.folder == Path() else f"cd {shlex.quote(str(self.folder))} && "
         say(f"next: {move}docker compose{chosen} up --build (with no GPU: -f {self.compose}.cpu.yaml)")

@@ -10,6 +10,7 @@ deploy:
     build: $dockerfile
     code: .                 # Compose mounts this folder, with its data, over the image's copy of the code
     code_owner: "$user"   # the job runs as this user, so what it writes here is yours
+  # slurm: {partition: gpu, time: 4h, apptainer: $name.sif}   # for `tflaunch render slurm`
 
 profiles:
   cpu:
