@@ -15,9 +15,13 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--units", type=int, default=5)
 parser.add_argument("--die-in-save", type=int, help="be killed while writing this checkpoint")
-parser.add_argument("--pause-at", help="wait at this step, such as `second 1 2`")
+parser.add_argument("--stop-at", help="signal the last worker at this step, such as `second 1 2`")
+parser.add_argument("--signal", default="SIGTERM")
+
 parser.add_argument("--status", type=int, default=0)
 args = parser.parse_args()
+cluster = json.loads(os.environ.get("TF_CONFIG", "{}"))
+workers = cluster.get("cluster", {}).get("worker", ["alone"])
 
 saves, fsync = [], os.fsync
 
@@ -55,7 +59,9 @@ class Progress(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
         place = f"{self.stage} {self.epoch} {batch}"
         print(place, flush=True)
-        time.sleep(1000 if place == args.pause_at else 0.01)
+        if place == args.stop_at and cluster.get("task", {}).get("index", 0) == len(workers) - 1:
+            os.kill(os.getpid(), signal.Signals[args.signal])
+        time.sleep(0.01)
 
     def on_epoch_end(self, epoch, logs=None):
         self.rates.append(float(self.model.optimizer.learning_rate))

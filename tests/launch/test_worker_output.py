@@ -1,5 +1,6 @@
 """The local workers' output: live, whole, and with the right prefix."""
 
+import json
 import os
 import re
 import select
@@ -58,6 +59,7 @@ def test_a_closed_output_ends_the_job_as_under_exec(cpu, options):
 
 def test_output_that_cannot_be_written_fails_the_job(cpu):
     with open("/dev/full", "w") as full:
-        finished = cpu.tflaunch(*RUN, "--", "echo", "result", stdout=full)
-    assert finished.returncode == 1
+        finished = cpu.tflaunch(*RUN, "--report=.", "--set=checkpoint.dir=ck", "--", "echo", "result", stdout=full)
+    assert finished.returncode == json.loads((cpu.dir / "run.json").read_text())["status"] == 1
+    assert list(cpu.dir.glob("ck/seed.*"))
     assert "No space left on device" in finished.stderr

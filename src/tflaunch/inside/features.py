@@ -35,6 +35,7 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     from tflaunch.inside.devices import context, presence
     from tflaunch.inside.loops import own_cluster
     from tflaunch.inside.replicas import idle, strategy
+    from tflaunch.inside.resume import loops, stopping
     from tflaunch.inside.runtime import log_level, settings, shuffles, trace
 
     _mention_if_untested(job, "TensorFlow", tensorflow, releases.TENSORFLOW)
@@ -42,6 +43,8 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     devices = (log_level.NO_GPU_ERROR, presence.GPU_CHECK, context.GROWTH, context.LIMITS, context.CPU_DEVICES)
     strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER, own_cluster.WATCH)
     patches.apply(job, *devices, *strategies, trace.PROFILE, shuffles.DATASETS)
+    patches.apply(job, loops.UNSAVED_LOOPS)
+    stopping.prepare(job)
     settings.configure_tensorflow(job, tensorflow)
     strategy.enter_script_scope(job)
 

@@ -1,7 +1,7 @@
 """Plain data and arrays in one zip file, with no pickle: reading one runs no code.
 
 `state.json` holds the data. Each array stands there as {"array": MEMBER, "dtype": NAME, "shape": [...]}, and the
-member holds its raw bytes. Tuples, dicts and NumPy's scalars are tagged likewise, so they come back as they were.
+member holds its raw bytes. Tuples, dicts, bytes and NumPy's scalars are tagged, so they come back as they were.
 """
 
 from __future__ import annotations
@@ -9,32 +9,50 @@ from __future__ import annotations
 import io
 import json
 import zipfile
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
 
 INDEX = "state.json"
+# A list may contain itself.
+DEEPEST = 16
+
+
+class Later:
+    """An array that is fetched only as it is written, so that several need not be in memory at once."""
+
+    def __init__(self, fetch: Callable[[], object]) -> None:
+        self.fetch = fetch
 
 
 def is_plain(value: object, depth: int = 0) -> bool:
     if isinstance(value, (np.ndarray, np.generic)):
-        return not value.dtype.hasobject and not value.dtype.fields
-    if depth > 16:  # It may contain itself.
+        is_text = value.dtype.hasobject and value.size > 0 and all(type(item) is bytes for item in value.flat)
+        return (is_text or not value.dtype.hasobject) and not value.dtype.fields
+    if depth > DEEPEST:
         return False
     if isinstance(value, dict):
         return all(is_plain(part, depth + 1) for pair in value.items() for part in pair)
     if isinstance(value, list) or type(value) is tuple:
         return all(is_plain(part, depth + 1) for part in value)
-    return value is None or type(value) in (bool, int, float, str)
+    return value is None or type(value) in (bool, int, float, str, bytes)
 
 
 def write(file: IO[bytes], data: object) -> None:
     with zipfile.ZipFile(file, "w") as archive:
 
         def encode(value: object) -> object:
+            if isinstance(value, Later):
+                return encode(value.fetch())
+            if type(value) is bytes:
+                return {"bytes": value.decode("latin-1")}
+            if isinstance(value, np.ndarray) and value.dtype.hasobject:  # A tensor of strings.
+                return {"objects": encode(list(value.flat)), "shape": value.shape}
             if isinstance(value, (np.ndarray, np.generic)):
                 member = f"arrays/{len(archive.filelist)}"
-                archive.writestr(member, value.tobytes())
+                with archive.open(member, "w", force_zip64=value.nbytes >= 1 << 30) as stream:
+                    stream.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
                 dtype = value.dtype.name if value.dtype.kind in "Vf" else value.dtype.str
                 tag = "array" if isinstance(value, np.ndarray) else "scalar"
                 return {tag: member, "dtype": dtype, "shape": value.shape}
@@ -55,6 +73,10 @@ def read(file: IO[bytes], *, arrays: bool = True) -> Any:
                 return dict(tagged["dict"])
             if "tuple" in tagged:
                 return tuple(tagged["tuple"])
+            if "bytes" in tagged:
+                return tagged["bytes"].encode("latin-1")
+            if "objects" in tagged:
+                return np.array(tagged["objects"], object).reshape(tagged["shape"])
             if not arrays:
                 return None
             data = bytearray(archive.read(tagged.get("array") or tagged["scalar"]))

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from tflaunch.protocol.errors import SpecError, TryLater
 from tflaunch.protocol.files import lock
-from tflaunch.protocol.handoff import STOP_MARK, Handoff
+from tflaunch.protocol.handoff import Handoff
+from tflaunch.protocol.ledger import CHECKPOINTS, DONE_SUFFIX, STOP_MARK
+from tflaunch.protocol.messages import say
 from tflaunch.spec.model import Spec
 
 # A job that was just killed takes a moment to let go.
@@ -66,12 +68,24 @@ class CheckpointFolder:
         with contextlib.suppress(OSError):
             (self.path / f".run-{run}" / STOP_MARK).touch()
 
+    def trainers(self, run: int) -> set[int]:
+        """The processes that are in a fit, and so may be saving."""
+        claims = []
+        for claim in (self.path / f".run-{run}").glob(CHECKPOINTS):
+            with contextlib.suppress(OSError):
+                claims.append(claim.read_text())
+        return {int(pid) for pid in claims if pid.isdecimal()}
+
     def clear(self, run: int) -> None:
-        """Remove the checkpoints that this run used, and nothing else."""
+        """Remove the checkpoints that this run has finished with. An unfinished fit needs the earlier ones too."""
         with contextlib.suppress(OSError):
             ledger = self.path / f".run-{run}"
-            for claim in ledger.iterdir():
-                (self.path / claim.name).unlink(missing_ok=True)
+            done = {mark.stem for mark in ledger.glob(CHECKPOINTS + DONE_SUFFIX)}
+            unfinished = sorted({claim.name for claim in ledger.glob(CHECKPOINTS)} - done)
+            for name in () if unfinished else done:
+                (self.path / name).unlink(missing_ok=True)
             shutil.rmtree(ledger)
-            if not any(self.path.glob("fit-*.ckpt")):
+            if not any(self.path.glob(CHECKPOINTS)):
                 (self.path / f"seed.{self._seed}").unlink()
+            elif unfinished:
+                say(f"warning: the checkpoints in {self.path} are kept, as {len(unfinished)} fit(s) did not finish")

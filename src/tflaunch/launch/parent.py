@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ from tflaunch.launch.checkpoints import CheckpointFolder, with_saving
 from tflaunch.launch.environment import worker_variables
 from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
 from tflaunch.launch.signals import SignalRelay, take_default_action
-from tflaunch.launch.supervisor import Supervisor, shell_status
+from tflaunch.launch.supervisor import Saving, Supervisor, shell_status
 from tflaunch.launch.target import Target
 from tflaunch.plan.cluster import Cluster, cluster_of
 from tflaunch.protocol.files import expand_path
@@ -75,20 +76,22 @@ def run_as_parent(
         if containers:
             command, environments = stack.enter_context(containers(environments))
         signals = SignalRelay(lambda: checkpoints.mark_stopping(run.number) if checkpoints else None)
-        supervisor = Supervisor(command, environments, peers, signals)
+        saving = Saving(functools.partial(checkpoints.trainers, run.number), spec.deploy.grace) if checkpoints else None
+        supervisor = Supervisor(command, environments, peers, signals, saving)
         if recorder:
             recorder.start()
         code = supervisor.wait()
+        if not supervisor.finish_output(to_pipes=False):
+            code = code or 1
         if recorder:
             recorder.finish(shell_status(code), job_is_child=not containers)
-        # A script that catches SIGTERM and exits 0 has been stopped, not finished.
-        finished = code == 0 and not signals.told_to_end
+        # A script that catches SIGTERM or SIGUSR1 and exits 0 may have been stopped, not finished.
+        finished = code == 0 and not signals.told_or_warned
         debug(f"the job {'has finished' if finished else 'was stopped or has failed'}, status {shell_status(code)}")
         if checkpoints and rank == 0 and finished:
             debug(f"removing this run's checkpoints from {folder}")
             checkpoints.clear(run.number)
-    if not supervisor.finish_output():
-        code = code or 1
+    supervisor.finish_output(to_pipes=True)
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):
         take_default_action(-code)
     return shell_status(code)

@@ -23,6 +23,8 @@ from tflaunch.launch import witness
 from tflaunch.protocol.messages import debug
 
 END_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+# A scheduler warns of the time limit with these.
+WARNING_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 PAUSE_SIGNALS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 # A sender that signals each process in turn has this long to get from the launcher to the witness, or back.
 SENDER_GAP_S = 0.25
@@ -34,10 +36,11 @@ SIGNAL_INFO = struct.Struct("I4xiI112x")
 
 
 class SignalRelay:
-    """Takes over this process's signals, so make it before any thread. `on_end` is called as an END_SIGNAL arrives."""
+    """Takes over this process's signals, so make it before any thread. `on_end` is called as one may end the job."""
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self.told_to_end: int | None = None
+        self.told_or_warned = False
         # The signals that, when they last came, did not reach the group.
         self.passed_on: set[int] = set()
         self._on_end = on_end
@@ -116,8 +119,9 @@ class SignalRelay:
         if number < signal.SIGRTMIN and time.monotonic() - dict(self._held).get(number, -math.inf) < REPEAT_S:
             return
         self.passed_on.discard(number)
-        if number in END_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
-            self.told_to_end = number
+        if number in END_SIGNALS | WARNING_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
+            self.told_to_end = number if number in END_SIGNALS else self.told_to_end
+            self.told_or_warned = True
             self._on_end()
         # As in the kernel, SIGCONT and a signal to pause cancel each other.
         cancelled = PAUSE_SIGNALS if number == signal.SIGCONT else {signal.SIGCONT} if number in PAUSE_SIGNALS else ()

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tflaunch.host.processes import PR_SET_CHILD_SUBREAPER, descendants, die_with_parent, libc
 from tflaunch.launch.signals import SignalRelay, send
@@ -28,12 +29,25 @@ def shell_status(code: int) -> int:
     return 128 - code if code < 0 else code
 
 
+class Saving(NamedTuple):
+    """For a job with checkpoints: the processes that save on a signal, and how long they may take."""
+
+    trainers: Callable[[], set[int]]
+    grace_s: float
+
+
 class Supervisor:
     """One child for each environment. Several are local workers; one, with `peers`, is a worker of a cluster."""
 
     def __init__(
-        self, command: list[str], environments: list[dict[str, str]], peers: Peers | None, signals: SignalRelay
+        self,
+        command: list[str],
+        environments: list[dict[str, str]],
+        peers: Peers | None,
+        signals: SignalRelay,
+        saving: Saving | None,
     ) -> None:
+        self.saving = saving
         self.peers = peers
         self.signals = signals
         self.several = len(environments) > 1
@@ -44,7 +58,8 @@ class Supervisor:
         self._signalled_orphans: set[int] = set()
         # The launcher may have children already, such as the tee of `> >(tee log)`.
         self._strangers = descendants(os.getpid()) if self.several else set()
-        libc.prctl(PR_SET_CHILD_SUBREAPER, self.several)  # So that a worker's orphans stay among the descendants.
+        # So that a worker's orphans stay among the descendants.
+        libc.prctl(PR_SET_CHILD_SUBREAPER, self.several or saving is not None)
         self.children = [self._start(command, environ, rank) for rank, environ in enumerate(environments)]
         signals.start_witness(self._running(), command)
         pipes = {1: [child.stdout for child in self.children], 2: [child.stderr for child in self.children]}
@@ -62,11 +77,13 @@ class Supervisor:
         self.signals.close()
         return code
 
-    def finish_output(self) -> bool:
-        """Whether all of the workers' output could be written."""
-        for stream in self._streams:
-            stream.deadline = time.monotonic() + OWN_END_S  # A grandchild may keep the pipe open.
-        for thread in (thread for stream in self._streams for thread in stream.threads):
+    def finish_output(self, *, to_pipes: bool) -> bool:
+        """Whether all of the workers' output could be written. A pipe cannot fail, but may be read slowly."""
+        for stream in self._streams:  # A grandchild may keep a worker's pipe open.
+            stream.deadline = min(stream.deadline, time.monotonic() + OWN_END_S)
+        for thread in (
+            thread for stream in self._streams if to_pipes or not stream.is_pipe for thread in stream.threads
+        ):
             thread.join(0.5)
             if thread.is_alive():  # A reader such as `less` may take any time, so Ctrl-C and Ctrl-Z must work.
                 self.signals.restore()
@@ -145,6 +162,8 @@ class Supervisor:
 
     def _end_after(self, rank: int, code: int | None) -> int:
         self._tell_peers(rank, code)
+        if self.saving and self.signals.told_or_warned:  # A shell dies of the signal while its trainer saves.
+            self._wait_for(self._trainers, self.saving.grace_s)
         if self.signals.told_to_end:
             self._wait_for(self._all_processes, TERM_S)
         else:
@@ -167,6 +186,9 @@ class Supervisor:
 
     def _running(self) -> set[int]:
         return {child.pid for child in self.children if child.returncode is None}
+
+    def _trainers(self) -> set[int]:
+        return self.saving.trainers() & descendants(os.getpid()) if self.saving else set()
 
     def _all_processes(self) -> set[int]:
         """The children and, of local workers, all that they started except daemons."""
@@ -200,7 +222,8 @@ class Supervisor:
 
     def _signal_orphans(self, number: int) -> None:
         """A shell dies of a signal without passing it on, and the trainer that it started would get no time to save."""
-        orphans = self._all_processes().difference(*map(descendants, self._running() | self._signalled_orphans))
+        looked_after = map(descendants, self._running() | self._signalled_orphans)
+        orphans = (self._all_processes() | self._trainers()).difference(*looked_after)
         self._signalled_orphans |= orphans
         for pid in orphans:
             debug(f"a worker has died of signal {number}: passing it on to process {pid}")

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import select
+import stat
 import threading
 import time
 from typing import IO
@@ -23,6 +24,7 @@ class SharedStream:
     def __init__(self, descriptor: int, pipes: list[IO[bytes] | None]) -> None:
         self.deadline = math.inf
         self.lost_output = False
+        self.is_pipe = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
         self._descriptor = descriptor
         self._lock = threading.Lock()
         self._last_rank, self._last_byte, self._shows_bar = 0, b"\n", False

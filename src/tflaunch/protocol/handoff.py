@@ -8,8 +8,6 @@ from tflaunch.protocol.errors import SpecError
 PLAN_VARIABLE = "TFLAUNCH_PLAN"
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 GROWTH_VARIABLE = "TF_FORCE_GPU_ALLOW_GROWTH"
-# A file in the fit ledger: the job has been told to stop.
-STOP_MARK = "stopping"
 
 
 class Handoff(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 from tflaunch.inside.cluster import saving
@@ -16,6 +17,7 @@ from tflaunch.inside.replicas import batches, idle
 from tflaunch.inside.replicas.distribution import Distribution
 from tflaunch.inside.replicas.safety import Obstacle
 from tflaunch.inside.replicas.step_function import StepFunction
+from tflaunch.inside.resume import loops
 from tflaunch.inside.resume.replay import Resumer
 from tflaunch.inside.runtime import trace
 
@@ -26,18 +28,21 @@ class ValidationCall(Call):
     def __init__(self, fit: FitCall) -> None:
         super().__init__(fit.job, fit.adapter, Mode.TEST, fit)
         self.distribution = fit.distribution
-        self._replay = fit.replay
+        self._resumer = fit.resumer
 
     def run(self, loop: Callable[..., Nest]) -> Nest:
-        if not self._replay:
+        if self._resumer and self._resumer.replaying:
+            return loop(callbacks=None, verbose=0) if self._resumer.replays_validation else {}
+        with self._resumer.validating() if self._resumer else contextlib.nullcontext():
             return loop()
-        return loop(callbacks=None, verbose=0) if self._replay.replays_validation else {}
 
     def _own_step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
-        if not self._replay:
-            return super()._own_step(function, iterator)
-        batches.skip_step(self.adapter, iterator)
-        return {}
+        if self._resumer and self._resumer.replaying:
+            batches.skip_step(self.adapter, iterator)
+            return {}
+        if self._resumer:
+            self._resumer.on_validation_step()
+        return super()._own_step(function, iterator)
 
 
 class FitCall(Call):
@@ -53,70 +58,63 @@ class FitCall(Call):
             distribution is not None or compat.is_multi_worker(adapter.model.distribute_strategy)
         )
 
-    @property
-    def replay(self) -> Resumer | None:
-        """The resumer, while it goes through epochs that an earlier run has finished."""
-        return self.resumer if self.resumer and self.resumer.replaying else None
-
     def run(self, loop: Callable[..., Nest]) -> Nest:
         def distributed() -> Nest:
             with self.distribution.running() if self.distribution else contextlib.nullcontext():
                 return loop()
 
-        with idle.reported_by_fit(self.job):
+        saved = contextlib.closing(self.resumer) if self.resumer else contextlib.nullcontext()
+        with idle.reported_by_fit(self.job), loops.running(self.job), saved:
             return super().run(distributed)
 
     def _own_step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
         self._has_stepped = True
-        if self.replay:
-            return self.replay.replay_step(iterator)
-        with trace.step(self.job) if self.job.plan.trace_dir else contextlib.nullcontext():
-            return super()._own_step(function, iterator)
+        own_step = super()._own_step
+
+        def train(batches: DatasetIterator) -> Nest:
+            with trace.step(self.job) if self.job.plan.trace_dir else contextlib.nullcontext():
+                return own_step(function, batches)
+
+        return self.resumer.step(function, iterator, train) if self.resumer else train(iterator)
 
     def on_train_begin(self, deliver: Callable[[], None], _: object) -> None:
-        assert self.callbacks
-        if self.resumer:
-            self.resumer.begin(self.callbacks.callbacks)
-        if not (self.resumer and self.resumer.was_finished):
-            files = saving.files_left_to_chief(self.job, self.adapter.keras, self.callbacks)
+        callbacks = self.callbacks
+        assert callbacks
+
+        def begin() -> None:
+            files = saving.files_left_to_chief(self.job, self.adapter.keras, callbacks)
             with files if self.shared_by_workers else contextlib.nullcontext():
                 deliver()
 
+        self.resumer.on_train_begin(begin, callbacks) if self.resumer else begin()
+
     def on_epoch_begin(self, deliver: Callable[[], None], epoch: int) -> None:
-        if self.resumer:
-            self.resumer.begin_epoch(epoch)
-        if not self.replay:
+        def begin() -> None:
             deliver()
             if self.distribution:
                 self.distribution.begin_epoch()
 
+        self.resumer.on_epoch_begin(begin, epoch) if self.resumer else begin()
+
     def on_train_batch_begin(self, deliver: Callable[[], None], _: int) -> None:
-        if not self.replay:
-            deliver()
+        self.resumer.on_batch_begin(deliver) if self.resumer else deliver()
 
     def on_train_batch_end(self, deliver: Callable[[], None], _: int) -> None:
         if not self._has_stepped and self.distribution and self.distribution.on_replicas:
             self.distribution.give_up(Obstacle("the model has its own train_function"))
-        if not self.replay:
-            deliver()
-            self._stop_together()
-            if self.resumer:
-                self.resumer.count_step()
+        end = functools.partial(self._deliver_and_agree, deliver)
+        self.resumer.on_batch_end(end) if self.resumer else end()
 
     def on_epoch_end(self, deliver: Callable[[], None], epoch: int) -> None:
-        if not self.replay:
-            deliver()
-            self._stop_together()
-        if self.resumer:
-            self.resumer.end_epoch(epoch)
+        end = functools.partial(self._deliver_and_agree, deliver)
+        self.resumer.on_epoch_end(end, epoch) if self.resumer else end()
 
     def on_train_end(self, deliver: Callable[[], None], _: object) -> None:
-        if not (self.resumer and self.resumer.was_finished):
-            deliver()
-        if self.resumer:
-            self.resumer.end()
+        self.resumer.on_train_end(deliver) if self.resumer else deliver()
 
-    def _stop_together(self) -> None:
-        if self.distribution and self.job.peers:
+    def _deliver_and_agree(self, deliver: Callable[[], None]) -> None:
+        """If a callback ends the fit on one worker, it ends on all."""
+        deliver()
+        if (self.distribution or self.resumer) and self.job.peers:
             model = self.adapter.model
             model.stop_training = any(agree(self.job, "callbacks", bool(model.stop_training)))

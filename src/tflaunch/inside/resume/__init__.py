@@ -1,1 +1,1 @@
-"""Saving a fit at the end of each epoch, and resuming it."""
+"""Saving training as it goes, and resuming it. docs/development.md says which file does what."""

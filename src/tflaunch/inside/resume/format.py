@@ -1,4 +1,4 @@
-"""A fit's checkpoint file. docs/checkpoints.md describes the format."""
+"""A checkpoint's file. docs/checkpoints.md describes the format."""
 
 from __future__ import annotations
 
@@ -13,7 +13,14 @@ from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.files import atomic_write
 
 FORMAT = "tflaunch-checkpoint"
-VERSION = 1
+VERSION = 2
+_COMMON_KEYS = {"fit", "epoch", "steps", "finished", "stopped", "cut_short", "variables", "random", "callbacks"}
+KEYS = {1: {*_COMMON_KEYS, "model"}, 2: {*_COMMON_KEYS, "step", "shapes"}}
+
+
+class _Failures:
+    def __init__(self) -> None:
+        self.paths: set[Path] = set()
 
 
 def load(job: Job, path: Path, *, arrays: bool = True) -> dict[str, Any] | None:
@@ -22,33 +29,40 @@ def load(job: Job, path: Path, *, arrays: bool = True) -> dict[str, Any] | None:
             saved = snapshot.read(file, arrays=arrays)
     except FileNotFoundError:
         return None
-    except (OSError, zipfile.BadZipFile, ValueError, KeyError, TypeError) as error:
+    except (OSError, EOFError, NotImplementedError, zipfile.BadZipFile, ValueError, KeyError, TypeError) as error:
         refuse(job, path, f"it cannot be read ({error})")
-    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT or not isinstance(saved.get("version"), int):
         refuse(job, path, "it is not a tflaunch checkpoint")
-    if saved["version"] != VERSION:
+    if saved["version"] not in KEYS:
         refuse(job, path, f"it has format version {saved['version']}, from a later tflaunch")
-    return saved
+    if missing := KEYS[saved["version"]] - saved.keys():
+        refuse(job, path, f"it cannot be read (it has no `{min(missing)}`)")
+    return {"step": 0, **saved}
 
 
 def save(job: Job, path: Path, contents: dict[str, Any]) -> None:
+    failed = job.state(_Failures).paths
+    failed.add(path)
     try:
         with atomic_write(path) as file:
             snapshot.write(file, {"format": FORMAT, "version": VERSION, **contents})
+        failed.discard(path)
     except OSError as error:
         # Stopping would lose the very work that a checkpoint is there to keep.
-        job.notice(
-            f"warning: cannot write {path}: {error.strerror}; training goes on, from an older checkpoint if stopped"
-        )
+        job.notice(f"warning: cannot write {path}: {error.strerror}; after a stop, the job resumes from an older save")
 
 
-def check_same_model(job: Job, path: Path, saved: dict[str, list[str]], present: dict[str, list[str]]) -> None:
+def was_written(job: Job, path: Path) -> bool:
+    """Whether the latest save of this file succeeded."""
+    return path not in job.state(_Failures).paths
+
+
+def first_difference(saved: dict[str, list[str]], present: dict[str, list[str]]) -> str | None:
     for aspect, ours in present.items():
         for number, (was, now) in enumerate(itertools.zip_longest(saved[aspect], ours, fillvalue="nothing")):
             if was != now:
-                refuse(
-                    job, path, f"it is of a different model: number {number} of its {aspect} is {was}, and here {now}"
-                )
+                return f"it is of a different model: number {number} of its {aspect} is {was}, and here {now}"
+    return None
 
 
 def refuse(job: Job, path: Path, reason: str) -> NoReturn:

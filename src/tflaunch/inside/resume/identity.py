@@ -1,118 +1,169 @@
-"""Telling which checkpoint is this fit's, also when a rerun skips a stage or a fold that it finds done."""
+"""What decides a fit's result, as checksums: its step, starting values, input, arguments and callbacks."""
 
 from __future__ import annotations
 
-import enum
 import hashlib
-import itertools
-import linecache
-import multiprocessing
-import threading
-import zlib
-from pathlib import Path
-from typing import Any, TypedDict
+import random
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tflaunch.inside.compat import checkpoints as compat
 from tflaunch.inside.compat.model import ModelAdapter
-from tflaunch.inside.job import Job
-from tflaunch.inside.notices import script_place
-from tflaunch.inside.resume import format as checkpoint
+from tflaunch.inside.compat.protocols import Nest, Variable
+from tflaunch.inside.resume import code, graphs
+from tflaunch.inside.resume.digest import Digest, config_of, is_drawn
 
-SAMPLED_ROWS = 16
-
-
-class Identity(TypedDict):
-    line: int
-    source: str
-    input: list[list[int]]
-    rates: list[str]
-    sizes: list[list[int]]
+# These change what fit prints or how fast it reads, or are compared in another way.
+UNCOMPARED_ARGUMENTS = ("verbose", "workers", "max_queue_size", "use_multiprocessing", "epochs", "callbacks", "self")
+INPUT_ARGUMENTS = ("x", "y", "sample_weight")
+# What code calls or sets to change the course of training.
+STEERING_CALLS = ("assign", "set_value", "set_weights", "load_weights", "apply_gradients", "train_on_batch", "setattr")
+STEERED_ATTRIBUTES = ("learning_rate", "lr", "trainable")
+MOST_COUNTERS = 50
 
 
-class Aspect(enum.Enum):
-    """A way in which a stored fit can differ from this one."""
+class Identity:
+    """Each mapping is from an aspect, as a message names it, to its checksum."""
 
-    CALL = "the line that calls it"
-    INPUT = "its input"
-    LEARNING_RATE = "its learning rate"
+    def __init__(self) -> None:
+        # A checkpoint is used only if these are equal.
+        self.required: dict[str, str] = {"its seed": str(compat.global_seed())}
+        # A finished fit is skipped only if these are equal too. An unfinished one is resumed with a notice.
+        self.drawn: dict[str, str] = {}
+        # A difference in these is only mentioned.
+        self.noted: dict[str, str] = {}
+        # The aspects that could not be looked into.
+        self.unknown: list[str] = []
+        # The script's whole numbers, such as a loop's counter. They only choose between checkpoints that all match.
+        self.counters = dict(_counters())
 
+    def as_saved(self) -> dict[str, object]:
+        return vars(self)
 
-def identify(adapter: ModelAdapter, arguments: dict[str, object]) -> Identity:
-    file, _, line = script_place().rpartition(":")
-    number = int(line) if line.isdecimal() else 0
-    return {
-        "line": number,
-        "source": linecache.getline(file, number).strip(),
-        "input": [_fingerprint(part) for part in tf.nest.flatten([arguments["x"], arguments["y"]]) if _is_array(part)],
-        "rates": [f"{float(each.learning_rate):.4g}" for each in adapter.inner_optimizers()],
-        "sizes": [list(weight.shape) for weight in adapter.model.weights],
-    }
+    def add(self, aspect: str, digest: Digest) -> Digest:
+        self.required[aspect], self.drawn[aspect] = digest.fixed, digest.drawn
+        if not digest.is_complete:
+            self.unknown.append(aspect)
+        return digest
 
-
-def claim(job: Job, folder: Path, ledger: Path, fit: Identity) -> str:
-    """The name of the file to resume from, or of a new one. The ledger notes it, so that no later fit takes it."""
-    lane = f"{multiprocessing.current_process().name}/{threading.current_thread().name}"
-    # Threads and pools have no order among themselves, so each counts its own fits.
-    prefix = "" if lane == "MainProcess/MainThread" else hashlib.sha256(lane.encode()).hexdigest()[:8] + "-"
-    names = (f"fit-{prefix}{number}.ckpt" for number in itertools.count())
-    unclaimed = (name for name in names if not (ledger / name).exists())
-    stored: dict[str, dict[str, Any]] = {}
-    for name in unclaimed:
-        header = checkpoint.load(job, folder / name, arrays=False)
-        if header is None:
-            name = _closest(job, folder, stored, fit) or name
-            break
-        stored[name] = header
-        if not _differences(header["fit"], fit) and header["fit"]["sizes"] == fit["sizes"]:
-            break
-    # Those before it were skipped by the script, and go with the rest when the job succeeds.
-    skipped = list(itertools.takewhile(lambda earlier: earlier != name, stored)) if name in stored else []
-    try:
-        for taken in (name, *skipped):
-            (ledger / taken).touch(exist_ok=taken != name)
-    except FileExistsError:  # Another process of this job was quicker.
-        return claim(job, folder, ledger, fit)
-    return name
+    def add_variables(self, aspect: str, variables: Sequence[Variable]) -> None:
+        shapes = [(tf.as_dtype(variable.dtype).name, tuple(variable.shape)) for variable in variables]
+        # One at a time, as together they may not fit in memory.
+        values = [(is_drawn(variable), Digest(np.asarray(variable.numpy())).fixed) for variable in variables]
+        fixed, drawn = ([shapes, *(value for chance, value in values if chance is wanted)] for wanted in (False, True))
+        self.required[aspect], self.drawn[aspect] = checksum(fixed), checksum(drawn)
 
 
-def _closest(job: Job, folder: Path, stored: dict[str, dict[str, Any]], fit: Identity) -> str | None:
-    for order, (name, header) in enumerate(stored.items()):
-        differences = _differences(header["fit"], fit)
-        if not differences:  # Another model in the same call, which is refused once it is built.
-            return name
-        if not header["finished"]:
-            if order or differences != [Aspect.INPUT]:
-                aspects = ", ".join(aspect.value for aspect in differences)
-                checkpoint.refuse(job, folder / name, f"it is of an unfinished fit that differs in {aspects}")
-            job.notice(f"warning: the input differs from that of {folder / name}; rows held out now may be learnt")
-            return name
-    if stored:
-        job.notice(f"warning: this fit starts afresh: the finished {', '.join(stored)} in {folder} are of others")
-    return None
+class FitIdentity(Identity):
+    """It grows in three stages: at the call, as training begins, and at the first step."""
+
+    def __init__(self, adapter: ModelAdapter, arguments: dict[str, Any]) -> None:
+        super().__init__()
+        self._adapter = adapter
+        self._is_steered = False
+        self._compared: set[int] = set()
+        self._epochs = arguments["epochs"]
+        others = (*UNCOMPARED_ARGUMENTS, *INPUT_ARGUMENTS, "validation_data")
+        for name in arguments.keys() - others:
+            self.required[f"its {name}"] = Digest(arguments[name]).fixed
+        self.required["its steps_per_execution"] = str(int(adapter.model.steps_per_execution or 1))
+        self.input = self.add("its input", Digest(*(arguments[name] for name in INPUT_ARGUMENTS)))
+        self.validation = self.add("its validation data", Digest(arguments["validation_data"]))
+
+    def as_saved(self) -> dict[str, object]:
+        return {name: vars(self)[name] for name in ("required", "drawn", "noted", "unknown", "counters")}
+
+    def add_start(self, variables: Sequence[Variable], callbacks: Iterable[object]) -> None:
+        adapter, kinds = self._adapter, self._adapter.keras.callbacks
+        self._compared = set(map(id, variables))
+        self.add_variables("its starting weights", variables)
+        self.required["its optimizer"] = Digest([(type(each), config_of(each)) for each in adapter.optimizers()]).fixed
+        initializers = adapter.held_by_layers(adapter.keras.initializers.Initializer)
+        self.required["its initializers"] = Digest(initializers).fixed
+        steering, stopping, watching = [], [], []
+        for callback in callbacks:
+            if not isinstance(callback, (kinds.History, kinds.ProgbarLogger)):
+                digest = Digest(callback, settings_only=True)
+                usages = [*digest.usages, *_own_usages(callback, kinds.Callback)]
+                if any(map(_steers, usages)):
+                    plans_ahead = any("epochs" in usage.mentioned for usage in digest.usages) and any(
+                        "params" in usage.mentioned for usage in digest.usages
+                    )
+                    steering.append((digest.fixed, plans_ahead and self._epochs))
+                else:
+                    stops = any("stop_training" in usage.changed for usage in usages)
+                    (stopping if stops else watching).append(digest.fixed)
+        self._is_steered = bool(steering)
+        self.required["its callbacks"] = checksum(steering)
+        self.drawn["the callbacks that may end it"] = checksum(stopping)
+        self.noted["the callbacks that watch it"] = checksum(watching)
+
+    def add_step(self, step: Digest, variables: Sequence[Variable], outside: Sequence[Variable]) -> None:
+        """`variables` include those that tracing has made. `outside` are the step's others, which the model lacks."""
+        self.add("its training step", step)
+        layers = [layer for layer in self._adapter.layers() if hasattr(layer, "get_vocabulary")]
+        self.required["its vocabulary"] = checksum([list(map(str, each.get_vocabulary())) for each in layers])
+        self.add_variables("the weights that it builds", [each for each in variables if id(each) not in self._compared])
+        self.add_variables(aspect := "the variables outside its model", outside)
+        if self._is_steered:  # A callback may have set them by now, but not in a run that resumes.
+            self.drawn[aspect] += self.required.pop(aspect)
+
+    def add_untraced_step(self) -> None:
+        """For a step that runs eagerly, or under the script's strategy: the model's configuration and code."""
+        model, layers = self._adapter.model, list(self._adapter.layers())
+        numbers = {layer.name: number for number, layer in enumerate(layers)}
+        compiled = [getattr(model, name, None) for name in ("loss", "loss_weights")]
+        weights = getattr(model, "get_compile_config", dict)() or {}
+        own = [{name: each for name, each in vars(model).items() if isinstance(each, (int, float)) and name[0] != "_"}]
+        own[0].pop("stop_training", None)
+        parts = [type(model), config_of(model, numbers), *layers[1:], *compiled, weights.get("loss_weights"), *own]
+        self.add("its model", Digest(*parts, self._adapter.held_by_layers(self._adapter.keras.losses.Loss)))
+        if not all(getattr(layer, "built", True) for layer in layers):
+            self.drawn["its starting weights"] += Digest(random.getstate()).fixed
+
+    def add_first_batch(self, batch: Nest) -> None:
+        """Python code may read anything at all, so what it has yielded counts as well."""
+        self.drawn["its first batch"] = Digest(batch).fixed
+        # Augmentation in threads need not repeat even with a seed, so only the targets have to.
+        if compat.global_seed() is not None and isinstance(batch, tuple) and batch[1:]:
+            self.required["its first batch"] = Digest(batch[1]).fixed
 
 
-def _differences(saved: Identity, fit: Identity) -> list[Aspect]:
-    same = {
-        # Either may change alone: the line's number with an edit above it, and its text with more epochs.
-        Aspect.CALL: saved["line"] == fit["line"] or saved["source"] == fit["source"],
-        Aspect.INPUT: saved["input"] == fit["input"],
-        Aspect.LEARNING_RATE: saved["rates"] == fit["rates"],
-    }
-    return [aspect for aspect, equal in same.items() if not equal]
+class StepDigest(Digest):
+    """The checksum of a step's graph. Its variables are compared apart."""
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, tf.Graph):
+            graphs.add_graph(self, value, with_variables=False)
+        else:
+            super().add(value)
 
 
-def _is_array(part: object) -> bool:
-    return isinstance(part, tf.Tensor) or (hasattr(part, "__array__") and len(getattr(part, "shape", ())) > 0)
+def checksum(plain: object) -> str:
+    return hashlib.sha256(repr(plain).encode()).hexdigest()[:32]
 
 
-def _fingerprint(array: Any) -> list[int]:
-    sample = np.asarray(array[:: max(1, len(array) // SAMPLED_ROWS)])
-    # Rounded, as another processor may prepare the same data with other last digits.
-    data = (
-        np.clip(sample, -6e4, 6e4).astype("float16").tobytes()
-        if sample.dtype.kind == "f"
-        else repr(sample.tolist()).encode()
-    )
-    return [len(array), zlib.crc32(data)]
+def _own_usages(callback: object, base: type) -> Iterator[code.Usage]:
+    for kind in type(callback).__mro__:
+        if kind not in base.__mro__:
+            yield from (code.usage_of(method.__code__) for method in code.methods_of(kind))
+
+
+def _steers(usage: code.Usage) -> bool:
+    stores = (pair for pair in usage.stores if pair[0] != "self" and pair[1] != "stop_training")
+    sets = any(owner in ("model", "optimizer") or name in STEERED_ATTRIBUTES for owner, name in stores)
+    return sets or any(name.startswith(STEERING_CALLS) for name in usage.mentioned)
+
+
+def _counters() -> Iterator[tuple[str, int]]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if code.is_users_file(frame.f_code.co_filename):
+            numbers = [pair for pair in list(frame.f_locals.items()) if type(pair[1]) is int]
+            yield from ((f"{frame.f_code.co_name}.{name}", value) for name, value in numbers[:MOST_COUNTERS])
+        frame = frame.f_back

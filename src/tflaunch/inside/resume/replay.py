@@ -1,189 +1,386 @@
-"""Saving a fit at each epoch's end, and picking it up again.
+"""One fit and its checkpoint: finding it, going through what it holds, restoring it, and saving what follows.
 
-A resumed fit goes through its finished epochs with no training and no callbacks, and reads their input again. That
-leaves shuffles, generators and augmentation where they were, whatever the input is made of.
+Keras runs its own loop, and each event of it comes here with a function that delivers it to the callbacks. Which
+checkpoint is this fit's is known only at the first step. If one may be, the events before that are held back.
 """
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
-from pathlib import Path
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from tflaunch.inside.cluster.agreeing import agree, is_chief
-from tflaunch.inside.compat.model import Mode, ModelAdapter
-from tflaunch.inside.compat.protocols import DatasetIterator, Nest
+from tflaunch.inside.compat import checkpoints as compat
+from tflaunch.inside.compat.model import ModelAdapter
+from tflaunch.inside.compat.protocols import CallbackList, DatasetIterator, Nest
 from tflaunch.inside.job import Job
-from tflaunch.inside.replicas import batches, tracing
 from tflaunch.inside.replicas.batches import Batch
+from tflaunch.inside.replicas.step_function import StepFunction
 from tflaunch.inside.resume import format as checkpoint
-from tflaunch.inside.resume import identity, state
-from tflaunch.protocol.handoff import STOP_MARK
+from tflaunch.inside.resume import loops, position, state, step_trace, stopping
+from tflaunch.inside.resume.fit_state import FitState
+from tflaunch.inside.resume.identity import FitIdentity
+from tflaunch.inside.resume.matching import Claim
+from tflaunch.inside.resume.saving import Saver
+from tflaunch.inside.resume.version1 import ReleasedRule
 
-# Past this, getting back to work matters more than reading the same batches as an uninterrupted run.
-REPLAY_S = 120.0
+Deliver = Callable[[], None]
 
 
 class Resumer:
-    """One fit's checkpoint: replays the epochs that it holds, restores it, and saves each later epoch."""
-
     @classmethod
     def for_fit(
         cls, job: Job, adapter: ModelAdapter, arguments: dict[str, Any], shared_by_workers: bool
     ) -> Resumer | None:
-        if adapter.overrides("make_train_function"):
+        given = arguments["callbacks"]
+        callbacks = tf.nest.flatten(getattr(given, "callbacks", given))
+        if loops.is_nested(job):
+            return None
+        if any(isinstance(each, adapter.keras.callbacks.BackupAndRestore) for each in callbacks):
+            job.notice("checkpoint.dir leaves this fit to its BackupAndRestore callback", warning=False)
+        elif adapter.overrides("make_train_function"):
             job.notice("warning: checkpoint.dir does not cover a model with its own make_train_function")
-            return None
-        plan = job.plan
-        assert plan.checkpoint_dir and plan.fit_ledger
-        if plan.peers and not shared_by_workers:
+        elif job.plan.peers and not shared_by_workers:
             job.notice("warning: checkpoint.dir does not cover workers that each train a model of their own")
-            return None
-        folder, fit = Path(plan.checkpoint_dir), identity.identify(adapter, arguments)
-        name = identity.claim(job, folder, Path(plan.fit_ledger), fit) if is_chief(job) else ""
-        return cls(job, adapter, arguments, folder / agree(job, "fit", name)[0], fit)
+        else:
+            return cls(job, adapter, arguments)
+        return None
 
-    def __init__(
-        self, job: Job, adapter: ModelAdapter, arguments: dict[str, Any], path: Path, fit: identity.Identity
-    ) -> None:
+    def __init__(self, job: Job, adapter: ModelAdapter, arguments: dict[str, Any]) -> None:
         self.job = job
         self.adapter = adapter
         self.model = adapter.model
-        self.path = path
-        self.fit = fit
+        self.arguments = arguments
         self.epochs = arguments["epochs"]
-        runs_on = arguments["steps_per_epoch"] is not None
-        # An epoch's first batch settles the order of arrays, so the rest need not be read unless an epoch ends midway.
-        self.has_position = runs_on or _is_stream(adapter, arguments["x"])
-        self.reads_ahead = runs_on and _is_stream(adapter, arguments["x"])
-        self.validates_on_stream = _is_stream(adapter, arguments["validation_data"])
-        self.saved = checkpoint.load(job, path)
-        self.epoch = self.saved["epoch"] if self.saved else 0
-        if len(set(agree(job, "checkpoint", self.epoch))) > 1:
-            checkpoint.refuse(job, path, "the workers see different versions of it")
-        if self.epoch > self.epochs:
-            checkpoint.refuse(job, path, f"it has {self.epoch} epochs, and this fit asks for {self.epochs}")
-        self.was_finished = bool(
-            self.saved and self.saved["finished"] and (self.saved["stopped"] or self.epoch == self.epochs)
+        self.identity = FitIdentity(adapter, arguments)
+        self.claim = Claim(job, self.identity, self.epochs)
+        self.released = (
+            ReleasedRule(self.claim, adapter, arguments) if is_chief(job) and self.claim.unclaimed(1) else None
         )
-        self.steps: dict[int, int] = dict(self.saved["steps"]) if self.saved else {}
+        self.from_python = position.is_python_stream(adapter, arguments["x"]) or self.identity.input.runs_python
+        self.saver: Saver | None = None
+        self.saved: dict[str, Any] | None = None
         self.replaying = False
-        self._checked = self.saved is None
-        self._reading = True
-        self._cut_short = bool(self.saved and self.saved["cut_short"])
-        self._deadline = time.monotonic() + REPLAY_S
-        self._current = self._steps_taken = 0
+        self.was_finished = False
+        self._is_decided = False
+        self._held: dict[str, Deliver] = {}
+        self._holding = False
+        self._interrupted = self._validation_was_cut = False
+        self._appending: list[Any] = []
+        self._last_epoch: dict[str, Any] | None = None
+        self._epoch = self._step = 0
 
-    def begin(self, callbacks: list[Any]) -> None:
-        self.callbacks = state.CallbackStates(self.adapter, callbacks)
-        if not self.saved:
+    # Keras's events, in their order.
+
+    def on_train_begin(self, deliver: Deliver, callbacks: CallbackList) -> None:
+        self.callbacks = callbacks
+        self.state = FitState(self.job, self.adapter, callbacks, self.identity, self.epochs)
+        self.identity.add_start(state.variables_of(self.adapter), callbacks.callbacks)
+        likely = [each.header for each in self.claim.compare() if each.is_usable] if is_chief(self.job) else []
+        ours = [bool(likely or self.released), bool(self.released) or any(map(self._is_finished, likely))]
+        self._holding, may_be_skipped = agree(self.job, "checkpoints", ours)[0]
+        for logger in callbacks.callbacks if self._holding else ():
+            if isinstance(logger, self.adapter.keras.callbacks.CSVLogger) and not logger.append:
+                logger.append = True  # It would wipe the earlier epochs' rows.
+                self._appending.append(logger)
+
+        def begin() -> None:
+            deliver()
+            self.state.callbacks.note_begun()
+
+        self._held["train"] = begin
+        if not may_be_skipped:
+            self._deliver_held("train")
+
+    def on_epoch_begin(self, deliver: Deliver, epoch: int) -> None:
+        self._epoch, self._step = epoch, 0
+        self._held["epoch"] = deliver
+        if self.saved and self.replaying:
+            self._replay_epoch_begin(self.saved)
+        elif not self._holding:
+            self._deliver_held("epoch")
+            if self.from_python and self.arguments["steps_per_epoch"] is None:
+                self.state.note_draws(epoch)
+
+    def on_batch_begin(self, deliver: Deliver) -> None:
+        if self._holding:
+            self._held["batch"] = deliver
+        elif not self.replaying:
+            deliver()
+
+    def step(self, function: StepFunction, iterator: DatasetIterator, train: Callable[[DatasetIterator], Nest]) -> Nest:
+        if not self._is_decided and tf.executing_eagerly():
+            iterator = self._decide(function, iterator)
+        if self.saved and self.replaying:
+            return self._replay_step(self.saved, iterator)
+        if not self.saver:
+            self._go_uncovered()
+            return train(iterator)
+        self.saver.guard.start()
+        self.saver.guard.in_step = True
+        try:
+            self.state.logs = train(iterator)
+        finally:
+            self.saver.guard.in_step = False
+        return self.state.logs
+
+    def on_batch_end(self, deliver: Deliver) -> None:
+        self._go_uncovered()
+        self._step += 1
+        if self.saved and self.replaying:
+            self._replay_batch_end(self.saved)
             return
-        done = "had finished" if self.was_finished else f"had done {self.epoch} of {self.epochs} epochs"
-        self.job.notice(f"resuming from {self.path}: this fit {done}")
-        for callback in callbacks:
-            if isinstance(callback, self.adapter.keras.callbacks.CSVLogger):  # It would wipe the earlier epochs' rows.
-                callback.append = True
+        deliver()
+        self.state.move_to(self._epoch, self._step)
+        self._between_steps(steps=int(self.model.steps_per_execution or 1))
 
-    def begin_epoch(self, epoch: int) -> None:
-        self._current, self._steps_taken = epoch, 0
-        self.replaying = bool(self.saved and epoch < self.saved["epoch"])
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        """If a signal cuts validation short, the checkpoint is of the moment before it began."""
+        undo = self.state.hold() if self.saver else None
+        yield
+        if self._validation_was_cut and self.saver and undo:
+            undo()
+            self.saver.between_steps(None if self._interrupted else self.state.capture, now=True)
 
-    def count_step(self) -> None:
-        self._steps_taken += 1
-        self._cut_short = bool(self.model.stop_training)
-
-    def replay_step(self, iterator: DatasetIterator) -> Nest:
-        if self._reading and (self.has_position or not self._checked or not self._steps_taken):
-            batch = batches.skip_step(self.adapter, iterator)
-            if not self._checked:
-                self._build(batch)
-                self._check_model()
-            self._keep_to_deadline()
-        elif self._steps_taken >= self.steps.get(self._current, 0) and not self._stopped_in_this_epoch():
+    def on_validation_step(self) -> None:
+        if self.saver and any(agree(self.job, "validation", self.saver.guard.is_overdue)):
+            self._validation_was_cut = True
             raise StopIteration
-        self._steps_taken += 1
-        self.model.stop_training = self._stopped_in_this_epoch() and self._steps_taken >= self.steps[self._current]
-        return {}
+
+    def on_epoch_end(self, deliver: Deliver, epoch: int) -> None:
+        self._go_uncovered(silently=True)
+        if self.saved and self.replaying:
+            self._replay_epoch_end(self.saved)
+            return
+        self.state.watch_draws()
+        deliver()
+        self.state.end_epoch(epoch, self._step)
+        self._between_steps(due=not self._is_last_epoch())
+        self._keep_if_last()
+
+    def on_train_end(self, deliver: Deliver) -> None:
+        self._go_uncovered(silently=True)
+        if self.saved and self.was_finished:
+            self.state.restore_finished(self.saved, of_input_too=not self._reads_ahead())
+        else:
+            deliver()
+            if not self.saver or self._interrupted:
+                return
+            self.saver.guard.saving = True
+            contents = self._last_epoch or (self.state.capture() if self.saver.captures else None)
+            self.saver.wait()
+            if contents:
+                contents = self.state.finished(contents)
+            if contents and self.saver.is_chief:
+                checkpoint.save(self.job, self.saver.path, contents)
+            self.saver.guard.saving = False
+            if self.released:
+                self.released.check_turn()
+        if self.claim.name:
+            self.claim.mark_done(self.claim.name)
+        agree(self.job, "finished", None)  # No worker ends on a signal while the chief still writes.
+
+    def close(self) -> None:
+        """However the fit has ended."""
+        self.saved = self._last_epoch = None
+        for logger in self._appending:
+            logger.append = False
+        try:
+            if self.saver:
+                self.saver.close()
+        finally:
+            self.claim.release()
 
     @property
     def replays_validation(self) -> bool:
-        """A stream may draw from the random generator that shuffles the training input."""
-        return self._reading and self.validates_on_stream
-
-    def _build(self, batch: Batch) -> None:
-        if self.adapter.has_own_strategy():  # Keras has done it.
-            return
-        if self.model.run_eagerly or tf.config.functions_run_eagerly():
-            self.model.train_step(batch.data)  # It may not be traceable. What it learns here is overwritten.
-        else:
-            tracing.one_device_graph(self.adapter, Mode.TRAIN, batch)
-
-    def end_epoch(self, epoch: int) -> None:
-        if not self.replaying:
-            self.epoch, self.steps[epoch] = epoch + 1, self._steps_taken
-            self._save(finished=False)
-        elif epoch + 1 == self.epoch:
-            self.replaying = False
-            self._restore()
-
-    def end(self) -> None:
-        if not self.was_finished:
-            self._save(finished=True)
-        elif self._checked:
-            self._restore()  # Again, as Keras has just put averaged weights in place.
-
-    def _stopped_in_this_epoch(self) -> bool:
-        return bool(self._cut_short and self._current + 1 == self.epoch)
-
-    def _keep_to_deadline(self) -> None:
-        if any(agree(self.job, "replay", time.monotonic() > self._deadline)):
-            self._reading = False
-            self.job.notice(
-                f"reading the finished epochs' input again takes over {REPLAY_S:g}s, so the rest is skipped; "
-                "batches will come in another order than in an uninterrupted run"
-            )
-
-    def _check_model(self) -> None:
-        if self.saved and not self._checked:
-            checkpoint.check_same_model(self.job, self.path, self.saved["model"], state.describe(self.adapter))
-        self._checked = True
-
-    def _restore(self) -> None:
-        assert self.saved
-        self._check_model()
-        for variable, value in zip(state.variables_of(self.adapter), self.saved["variables"]):
-            variable.assign(value)
-        self.callbacks.restore(self.saved["callbacks"])
-        # A generator that runs on between epochs is some way ahead, and the replay has already put its state right.
-        state.restore_random_state(
-            self.adapter, self.saved["random"], of_input_too=not (self.reads_ahead and self._reading)
+        """It may draw from the random generator that shuffles the training input, or have an order of its own."""
+        data, digest = self.arguments["validation_data"], self.identity.validation
+        has_state = position.is_python_stream(self.adapter, data) or digest.runs_python or digest.has_state
+        return (
+            self.rereader.is_reading
+            and position.is_stream(self.adapter, data)
+            and (has_state or not digest.is_complete)
         )
-        self.model.stop_training = self.saved["stopped"]
 
-    def _save(self, finished: bool) -> None:
-        self._check_model()
-        # A script that answers SIGTERM by ending its fit has not finished it.
-        interrupted = self.model.stop_training and Path(str(self.job.plan.fit_ledger), STOP_MARK).exists()
-        if interrupted or not is_chief(self.job):
+    # Finding the checkpoint.
+
+    def _decide(self, function: StepFunction, iterator: DatasetIterator) -> DatasetIterator:
+        job, adapter, batch = self.job, self.adapter, None
+        is_traced, spec = step_trace.can_be_traced(adapter), iterator.element_spec
+        if isinstance(iterator, tf.data.Iterator):
+            batch, iterator = position.peek(adapter, iterator)
+            # Workers that split a dataset each have only their own rows.
+            if self.from_python and not (job.peers and isinstance(self.arguments["x"], tf.data.Dataset)):
+                self.identity.add_first_batch(batch.data)
+        trace = step_trace.trace_of(job, adapter, function, batch, spec) if batch and is_traced else None
+        if trace:
+            self.state.add_outside(trace.variables)
+            self.identity.add_step(trace.digest, state.variables_of(adapter), self.state.outside)
+        else:
+            self.identity.add_untraced_step()
+        name, resumes = agree(job, "fit", self._claim(is_built=trace is not None) if is_chief(job) else None)[0]  # type: ignore[misc]
+        path = self.claim.folder / name
+        self.saved = checkpoint.load(job, path) if resumes else None
+        if (
+            len(
+                {
+                    str(each)
+                    for each in agree(job, "checkpoint", self.saved and [self.saved["epoch"], self.saved["step"]])
+                }
+            )
+            > 1
+        ):
+            checkpoint.refuse(job, path, "the workers see different versions of it")
+        self._is_decided, self._holding = True, False
+        if self.saved:
+            if not trace:
+                self._build_untraced(function, iterator, batch)
+            self.state.adopt(self.saved, path)
+            self._begin_replay(self.saved, path, draws_unsaved=bool(trace and trace.draws_without_variables))
+        else:
+            self._begin_afresh()
+        steps = self.state.calls * int(self.model.steps_per_execution or 1)
+        self.saver = Saver(job, path, steps, all_capture=adapter.has_own_strategy())
+        return iterator
+
+    def _claim(self, is_built: bool) -> tuple[str, bool]:
+        resumes = self.claim.take_match() or bool(self.released and self.released.take_match(is_built))
+        if not resumes:
+            self.claim.take_new(self.released and self.released.reason)
+        return self.claim.name, resumes
+
+    def _build_untraced(self, function: StepFunction, iterator: DatasetIterator, batch: Batch | None) -> None:
+        if self.adapter.has_own_strategy():
+            compat.build_under_own_strategy(function.plain, iterator)
+        elif batch:
+            before = state.python_random_state()
+            self.model.train_step(batch.data)  # What it learns here is overwritten.
+            if not self.from_python:
+                state.restore_python_random_state(before)
+
+    def _begin_afresh(self) -> None:
+        for logger in self._appending:
+            logger.append = False
+            if "train" not in self._held and logger in self.callbacks.callbacks:
+                logger.on_train_end()
+                logger.on_train_begin()
+        self._deliver_held("train", "epoch", "batch")
+
+    def _go_uncovered(self, silently: bool = False) -> None:
+        """For a fit that has got past its first step, or to its end, without coming to `_decide`."""
+        if not self._is_decided:
+            self._is_decided, self._holding = True, False
+            self._begin_afresh()
+            if not silently:
+                self.job.notice("warning: checkpoint.dir does not cover a model with its own train_function")
+
+    def _deliver_held(self, *events: str) -> None:
+        for event in events:
+            if deliver := self._held.pop(event, None):
+                deliver()
+
+    def _is_finished(self, saved: dict[str, Any]) -> bool:
+        return bool(saved["finished"] and (saved["stopped"] or saved["epoch"] == self.epochs))
+
+    # Going through what the checkpoint holds.
+
+    def _begin_replay(self, saved: dict[str, Any], path: object, draws_unsaved: bool) -> None:
+        self.replaying, self.was_finished = True, self._is_finished(saved)
+        x, runs_on = self.arguments["x"], self.arguments["steps_per_epoch"] is not None
+        keeps_iterator = runs_on or compat.keeps_one_iterator(self.adapter.keras)
+        self.rereader = position.Rereader(self.job, self.adapter, keeps_iterator or position.is_stream(self.adapter, x))
+        done = f"had done {saved['epoch']} of {self.epochs} epochs" + f" and {saved['step']} step(s)" * bool(
+            saved["step"]
+        )
+        self.job.notice(f"resuming from {path}: this fit {'had finished' if self.was_finished else done}")
+        if draws_unsaved and not self.was_finished:
+            self.job.notice(
+                "warning: the training step draws from tf.random, whose state cannot be saved, so the numbers will "
+                "differ from an uninterrupted run's; draw from a keras.random.SeedGenerator or a tf.random.Generator"
+            )
+        self._held.pop("batch", None)
+        if not self.was_finished:
+            self._deliver_held("train")
+        self._replay_epoch_begin(saved, has_read=True)
+
+    def _replay_epoch_begin(self, saved: dict[str, Any], has_read: bool = False) -> None:
+        if self._epoch == saved["epoch"]:
+            # Callbacks may need this event, as to start a timer. What it did to the saved state is not done twice.
+            self.state.restore(saved)
+            self._deliver_held("epoch")
+            self.state.restore(saved)
+        if self._epoch in self.state.draws and not has_read:
+            state.restore_python_random_state(self.state.draws[self._epoch])
+
+    def _replay_step(self, saved: dict[str, Any], iterator: DatasetIterator) -> Nest:
+        goes_on = self._epoch == saved["epoch"]
+        if not goes_on and self._step >= saved["steps"].get(self._epoch, 0):
+            self.rereader.skip(iterator, settles_order=False)  # The input ran out here, and a cache has to see that.
+            raise StopIteration
+        self.rereader.skip(iterator, settles_order=goes_on or not self._step)
+        return self.state.logs
+
+    def _replay_batch_end(self, saved: dict[str, Any]) -> None:
+        if (self._epoch, self._step) == (saved["epoch"], saved["step"]):
+            # Python's input is some way ahead of the step, and reading it again has put its generators right.
+            self._end_replay(saved, of_input_too=not (self.from_python and self.rereader.is_reading))
+        elif saved["cut_short"] and not saved["step"] and self._epoch + 1 == saved["epoch"]:
+            self.model.stop_training = self._step >= saved["steps"][self._epoch]
+
+    def _replay_epoch_end(self, saved: dict[str, Any]) -> None:
+        if self._epoch == saved["epoch"]:
+            checkpoint.refuse(self.job, self.claim.folder, f"the input ends before step {saved['step']} of its epoch")
+        if self._epoch + 1 == saved["epoch"] and not saved["step"]:
+            if self.was_finished:
+                self.model.stop_training = saved["stopped"]
+                return
+            self.state.restore(saved)
+            self._end_replay(saved, of_input_too=not self._reads_ahead())
+            self._keep_if_last()
+
+    def _end_replay(self, saved: dict[str, Any], of_input_too: bool) -> None:
+        state.restore_random_state(self.adapter, saved["random"], of_input_too=of_input_too)
+        self.model.stop_training = saved["stopped"]
+        self.replaying, self.saved = False, None
+
+    def _reads_ahead(self) -> bool:
+        """Whether Python's input runs on between epochs, and so draws random numbers at no fixed moment."""
+        return self.from_python and self.arguments["steps_per_epoch"] is not None and self.rereader.is_reading
+
+    # Saving.
+
+    def _between_steps(self, steps: int = 0, due: bool = False) -> None:
+        if not self.saver:
             return
-        contents = {
-            "fit": self.fit,
-            "model": state.describe(self.adapter),
-            "epoch": self.epoch,
-            "steps": self.steps,
-            "finished": finished,
-            "stopped": bool(self.model.stop_training),
-            "cut_short": self._cut_short,
-            "variables": [variable.numpy() for variable in state.variables_of(self.adapter)],
-            "random": state.random_state(self.adapter),
-            "callbacks": self.callbacks.capture(),
-        }
-        checkpoint.save(self.job, self.path, contents)
+        if self._interrupted:
+            self.saver.between_steps(None)
+            return
+        was_stopped = bool(self.model.stop_training)
+        interrupted = was_stopped and not self._stopped_early()
+        interrupted = interrupted and any(agree(self.job, "stop", stopping.script_was_signalled(self.job)))
+        capture = functools.partial(self.state.capture, interrupted)
+        if self.saver.between_steps(capture, steps=steps, due=due, now=interrupted):
+            # The script's handlers have run by now.
+            self.model.stop_training = any(agree(self.job, "handlers", bool(self.model.stop_training)))
+            self._interrupted = interrupted or (self.model.stop_training and not was_stopped)
+        if self._interrupted and self.saver.is_chief:
+            self.job.notice(f"the script has ended this fit after a signal; the same command resumes {self.saver.path}")
 
+    def _stopped_early(self) -> bool:
+        """Keras's callbacks note the epoch at which they end a fit."""
+        return any(
+            self._epoch and getattr(each, "stopped_epoch", 0) == self._epoch for each in self.callbacks.callbacks
+        )
 
-def _is_stream(adapter: ModelAdapter, data: object) -> bool:
-    streams = (tf.data.Dataset, tf.distribute.DistributedDataset, adapter.keras.utils.PyDataset, Iterator)
-    return isinstance(data, streams) or hasattr(data, "batch_sampler")
+    def _is_last_epoch(self) -> bool:
+        return bool(self.model.stop_training or self._epoch + 1 >= self.epochs)
+
+    def _keep_if_last(self) -> None:
+        """More epochs go on from here, before Keras puts averaged or best weights in place."""
+        if self.saver and self._is_last_epoch() and not self._interrupted:
+            self._last_epoch = self.saver.save(self.state.capture)

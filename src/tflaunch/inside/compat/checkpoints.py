@@ -1,0 +1,115 @@
+"""The private names of TensorFlow and Keras that only checkpoints rely on."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tflaunch.inside.compat import tensorflow
+from tflaunch.inside.compat.protocols import Nest
+from tflaunch.inside.compat.target import Target
+from tflaunch.protocol.releases import release_of
+
+PYTHON_FUNCTIONS = Target("tensorflow.python.ops.script_ops:_py_funcs._funcs")
+FOR_IDENTITY = (PYTHON_FUNCTIONS,)
+# These say how fast a dataset is read, or hold TensorFlow's own bookkeeping.
+_UNCOMPARED = ("_variant", "_graph_attr", "_options", "_metadata", "_name", "_self_", "_num_parallel", "_deterministic")
+_PASS_THROUGH = ("PrefetchDataset", "OptionsDataset")
+_SELECTING = ("TakeDataset", "SkipDataset", "ShardDataset")
+SEED_ATTRIBUTES = ("_seed", "_seed2")
+
+
+def global_seed() -> int | None:
+    seed: int | None = vars(tensorflow.current_context())["_seed"]
+    return seed
+
+
+def python_function(token: str) -> object:
+    """What a PyFunc operation calls."""
+    function = PYTHON_FUNCTIONS.get()[token]
+    return getattr(function, "_func", function)
+
+
+def kind_of(dataset: object) -> str:
+    return type(dataset).__name__.lstrip("_")
+
+
+def selects_rows(dataset: object) -> bool:
+    """Whether a shuffle before this dataset decides which rows there are, and not only their order."""
+    return kind_of(dataset) in _SELECTING
+
+
+def parts_of(thing: Any) -> dict[str, object] | None:
+    """What decides the elements of one of tf.data's own objects. None if that cannot be known."""
+    kind = kind_of(thing)
+    if kind == "StructuredFunctionWrapper":
+        return {"function": thing.function}
+    if kind == "GeneratorState":
+        return {"generator": thing._generator}
+    if kind == "DistributedDataset" and getattr(thing, "_original_dataset", None) is not None:
+        return {"dataset": thing._original_dataset}
+    if kind in (*_PASS_THROUGH, "CacheDataset"):
+        return {"input": thing._input_dataset}
+    if kind == "VariantDataset" or not isinstance(thing, sys.modules["tensorflow"].data.Dataset):
+        return None
+    return {name: value for name, value in vars(thing).items() if not name.startswith(_UNCOMPARED)}
+
+
+def passes_through(dataset: object) -> bool:
+    return kind_of(dataset) in _PASS_THROUGH
+
+
+def keeps_one_iterator(keras: Any) -> bool:
+    """Keras 2 reads all epochs of arrays from one iterator."""
+    return release_of(keras.__version__) < (3,)
+
+
+def finish_callbacks(callback_list: Any) -> None:
+    """Keras 3 may run the batch's callbacks in other threads."""
+    if flush := getattr(callback_list, "_flush_futures", None):
+        flush()
+
+
+def keras2_seeds(keras: Any) -> random.Random | None:
+    """The generator from which a seeded Keras 2 draws the seeds of new layers."""
+    backend = sys.modules.get(keras.Model.__module__.partition(".engine")[0] + ".backend")
+    generator: random.Random | None = getattr(getattr(backend, "_SEED_GENERATOR", None), "generator", None)
+    return generator
+
+
+def keras2_generators(layers: Iterable[object]) -> list[Any]:
+    """The states of Keras 2's random layers, where they keep them in variables."""
+    generators = (getattr(getattr(layer, "_random_generator", None), "_generator", None) for layer in layers)
+    return [generator.state for generator in generators if generator is not None]
+
+
+@contextlib.contextmanager
+def keras2_seeds_kept(layers: Iterable[object]) -> Iterator[None]:
+    """Around a trace that is not run. Each trace moves a Keras 2 layer with its own seed on to the next one."""
+    generators = (getattr(layer, "_random_generator", None) for layer in layers)
+    before = [(generator, generator._seed) for generator in generators if generator is not None]
+    try:
+        yield
+    finally:
+        for generator, seed in before:
+            generator._seed = seed
+
+
+def optimizer_settings(optimizer: Any) -> list[Any]:
+    """Where an optimizer keeps its learning rate and the like. Keras 2 lists none of them among its variables."""
+    getattr(optimizer, "learning_rate", None)  # Its older optimizers make those variables on first use.
+    return [*vars(optimizer).values(), *vars(optimizer).get("_hyper", {}).values()]
+
+
+def build_under_own_strategy(step_function: Any, iterator: Nest) -> None:
+    """Keras 3 has built the model by its first step. Keras 2 does so as it traces that step."""
+    if hasattr(step_function, "get_concrete_function"):
+        step_function.get_concrete_function(iterator)
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    """The variables that an optimizer was built for, where it notes them."""
+    return list(getattr(getattr(optimizer, "inner_optimizer", optimizer), "_trainable_variables", None) or ())

@@ -1,0 +1,154 @@
+"""Choosing the stored checkpoint that a fit goes on from, or the name of a new one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tflaunch.inside.job import Job
+from tflaunch.inside.resume import format as checkpoint
+from tflaunch.inside.resume.identity import Identity
+from tflaunch.protocol.ledger import CHECKPOINTS, DONE_SUFFIX
+
+
+class Comparison(NamedTuple):
+    name: str
+    header: dict[str, Any]
+    # Each of these rules the checkpoint out.
+    differences: list[str]
+    # These rule it out only if it is finished.
+    doubts: list[str]
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.differences and not (self.doubts and self.header["finished"])
+
+
+class _Seen:
+    def __init__(self) -> None:
+        # An unclaimed file does not change while the job has the folder.
+        self.headers: dict[str, dict[str, Any]] = {}
+        self.mismatched: set[str] = set()
+        self.set_aside: set[str] = set()
+
+
+class Claim:
+    """One fit's hold on a checkpoint's name. `epochs` is as far as it is to train."""
+
+    def __init__(self, job: Job, identity: Identity, epochs: int) -> None:
+        assert job.plan.checkpoint_dir and job.plan.fit_ledger
+        self.job = job
+        self.identity = identity
+        self.epochs = epochs
+        self.folder, self.ledger = Path(job.plan.checkpoint_dir), Path(job.plan.fit_ledger)
+        self.name = ""
+
+    def unclaimed(self, version: int) -> dict[str, dict[str, Any]]:
+        """The headers of the files that no fit of this run has taken, oldest first."""
+        claimed, stored = {*os.listdir(self.ledger), *self.job.state(_Seen).set_aside}, self.stored()
+        return {name: header for name, header in stored.items() if name not in claimed and header["version"] == version}
+
+    def stored(self) -> dict[str, dict[str, Any]]:
+        headers = self.job.state(_Seen).headers
+        for name in (
+            {path.name for path in self.folder.glob(CHECKPOINTS)} - headers.keys() - set(os.listdir(self.ledger))
+        ):
+            if header := checkpoint.load(self.job, self.folder / name, arrays=False):
+                headers[name] = header
+        return {name: headers[name] for name in sorted(headers, key=lambda name: (len(name), name))}
+
+    def compare(self) -> list[Comparison]:
+        """As far as this fit's identity is known by now."""
+        return [self._compare(name, header) for name, header in self.unclaimed(checkpoint.VERSION).items()]
+
+    def take_match(self) -> bool:
+        while options := [each for each in self.compare() if not each.differences]:
+            best = max(options, key=self._closeness)
+            if not best.is_usable:
+                break
+            if self.take(best.name):
+                self._mention(best)
+                return True
+        return False
+
+    def take_new(self, reason: str | None = None) -> None:
+        done = set(os.listdir(self.ledger))
+        others = [each for each in self.compare() if each.name + DONE_SUFFIX not in done]
+        self.job.state(_Seen).mismatched.update(each.name for each in others)
+        if others and not reason:
+            closest = min(others, key=lambda each: (len(each.differences), each.header["finished"], len(each.doubts)))
+            reason = (
+                f"{self.folder / closest.name} is kept: it differs in {_listed(closest.differences or closest.doubts)}"
+            )
+        names = (f"fit-{number}.ckpt" for number in itertools.count())
+        next(name for name in names if name not in done and not (self.folder / name).exists() and self.take(name))
+        if reason:
+            self.job.notice(f"warning: this fit trains from the start, and {reason}", self.name)
+
+    def take(self, name: str) -> bool:
+        try:
+            with open(self.ledger / name, "x") as claim:
+                claim.write(str(os.getpid()))
+        except FileExistsError:  # Another process or thread of this job was quicker.
+            return False
+        self.name = name
+        (self.ledger / (name + DONE_SUFFIX)).unlink(missing_ok=True)
+        return True
+
+    def set_aside(self, name: str) -> None:
+        """Keep this file, and offer it to no later fit."""
+        self.job.state(_Seen).set_aside.add(name)
+
+    def pass_earlier(self, version: int) -> None:
+        """The script has gone past the finished fits before this one, so they go when the job succeeds."""
+        earlier = itertools.takewhile(self.name.__ne__, self.stored())
+        unclaimed, mismatched = self.unclaimed(version), self.job.state(_Seen).mismatched
+        for name in earlier:
+            if name in unclaimed and unclaimed[name]["finished"] and name not in mismatched:
+                self.mark_done(name)
+
+    def mark_done(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.ledger / (name + DONE_SUFFIX)).touch()
+
+    def release(self) -> None:
+        if self.name:
+            with contextlib.suppress(OSError):
+                os.truncate(self.ledger / self.name, 0)
+
+    def _compare(self, name: str, header: dict[str, Any]) -> Comparison:
+        saved = header["fit"]
+        differences = _differing(saved["required"], self.identity.required)
+        if saved["required"].get("its kind") != self.identity.required.get("its kind"):
+            differences = ["the kind of loop"]
+        if header["epoch"] + bool(header["step"]) > self.epochs:
+            differences.append(f"its length, which is more than the {self.epochs} asked for")
+        unknown = [f"{aspect} perhaps, which cannot be compared" for aspect in self.identity.unknown]
+        return Comparison(name, header, differences, _differing(saved["drawn"], self.identity.drawn) + unknown)
+
+    def _closeness(self, option: Comparison) -> tuple[object, ...]:
+        """Equal fits of a loop, such as an ensemble's, are told apart by the loop's counter."""
+        counters = option.header["fit"]["counters"].items() & self.identity.counters.items()
+        return len(counters), option.is_usable, not option.doubts, option.header.get("epochs") == self.epochs
+
+    def _mention(self, taken: Comparison) -> None:
+        path = self.folder / taken.name
+        self.pass_earlier(checkpoint.VERSION)
+        if taken.doubts:
+            self.job.notice(
+                f"warning: the unfinished {path} differs in {_listed(taken.doubts)}, as a run without a seed may; "
+                "it is resumed, as all else matches. To start again, delete it"
+            )
+        if taken.header["finished"] and (noted := _differing(taken.header["fit"]["noted"], self.identity.noted)):
+            self.job.notice(f"warning: {path} differs in {_listed(noted)}; they are not run. To run them, delete it")
+
+
+def _differing(saved: dict[str, str], ours: dict[str, str]) -> list[str]:
+    return [aspect for aspect, digest in ours.items() if saved.get(aspect, digest) != digest]
+
+
+def _listed(aspects: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(aspects[:-1]), aspects[-1]]))
