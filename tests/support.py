@@ -70,6 +70,7 @@ class Machine:
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "LD_LIBRARY_PATH": str(self.libraries),
             "TFLAUNCH_LEASE_DIR": str(root / "leases"),
+            "TFLAUNCH_JOBS_DIR": str(root / "jobs"),
         }
         if host is None:
             self.remove_library("libnvidia-ml.so.1")

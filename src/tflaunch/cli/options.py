@@ -10,6 +10,7 @@ from typing import Any
 import click
 import msgspec
 
+from tflaunch.launch.target import Target
 from tflaunch.spec.load import SpecOptions
 
 python_option = click.option(
@@ -17,6 +18,32 @@ python_option = click.option(
     metavar="PATH",
     help="The job's Python: a name, a path or an environment's folder. It needs no tflaunch.",
 )
+
+
+class TargetCommand(click.Command):
+    """Ends the options at the target, so that all that follows reaches the user's program as it was typed."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [param for param in self.params if isinstance(param, click.Option)]
+        take_a_value = {name for option in options if not option.is_flag for name in option.opts}
+        end = 0
+        while end < len(args) and args[end].startswith("-") and args[end] not in ("-m", "--", "-"):
+            if args[end].startswith("-m"):  # As python takes -mjson.tool.
+                args[end : end + 1] = ["-m", args[end][2:]]
+                break
+            end += 1 + (args[end] in take_a_value)
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["target"] = Target(tuple(args[end:]), ctx.params.pop("python", None))
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS] SCRIPT | -m MODULE | -- COMMAND [ARGS]..."]
+
+
+def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    name = click.option("--name", metavar="NAME", help="Its name in `jobs`, `logs` and `stop`. Other users see it.")
+    detach = click.option("-d", "--detach", is_flag=True, help="Run in the background with a log, and print the name.")
+    return name(detach(command))
 
 
 def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,8 @@ import os
 import click
 from msgspec.structs import replace
 
-from tflaunch.cli.options import python_option, spec_options
+from tflaunch.cli.options import TargetCommand, job_options, python_option, spec_options
+from tflaunch.jobs import own
 from tflaunch.launch.folders import with_variables_expanded
 from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
@@ -16,29 +17,10 @@ from tflaunch.spec.load import SpecOptions, load_spec
 TRIAL_VARIABLE = "TFLAUNCH_TRIAL"
 
 
-class _RunCommand(click.Command):
-    """Ends the options at the target, so that all that follows reaches the user's program as it was typed."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = [param for param in self.params if isinstance(param, click.Option)]
-        take_a_value = {name for option in options if not option.is_flag for name in option.opts}
-        end = 0
-        while end < len(args) and args[end].startswith("-") and args[end] not in ("-m", "--", "-"):
-            if args[end].startswith("-m"):  # As python takes -mjson.tool.
-                args[end : end + 1] = ["-m", args[end][2:]]
-                break
-            end += 1 + (args[end] in take_a_value)
-        rest = super().parse_args(ctx, args[:end])
-        ctx.params["target"] = Target(tuple(args[end:]), ctx.params.pop("python", None))
-        return rest
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS] SCRIPT | -m MODULE | -- COMMAND [ARGS]..."]
-
-
-@click.command("run", cls=_RunCommand)
+@click.command("run", cls=TargetCommand)
 @spec_options
 @python_option
+@job_options
 @click.option("--image", metavar="IMAGE", help="Run in a container of this image.")
 @click.option("--report", metavar="DIR", help="Write run.json and report.html here.")
 @click.option("--expect", metavar="FILE", help="Refuse a machine that differs from this run.json.")
@@ -47,6 +29,8 @@ class _RunCommand(click.Command):
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
 def command(
     options: SpecOptions,
+    name: str | None,
+    detach: bool,
     image: str | None,
     report: str | None,
     expect: str | None,
@@ -58,6 +42,8 @@ def command(
     """Run a script, a module or any command under the spec."""
     if target.arguments in (("-m",), ("--",)) or not (target.arguments or image):
         raise click.UsageError("Name what to run: train.py, -m MODULE or -- COMMAND.")
+    if detach and target.arguments[:1] == ("-",):
+        raise click.UsageError("A detached job has no standard input to read the script from.")
     loaded = with_variables_expanded(load_spec(options, os.environ, target.script), os.environ)
     spec = loaded.spec
     record = replace(spec.report, dir=report or spec.report.dir, expect=expect or spec.report.expect)
@@ -72,14 +58,22 @@ def command(
         loaded.check_placeholders(target.arguments)
         loaded, target = for_trial(with_one_gpu_by_default(loaded), target, chosen)
         trace = within(trace, chosen)
-    try:
-        if not image:
-            return run_job(loaded, target, quiet=quiet, trace=trace)
-        from tflaunch.launch.container import run_in_image
 
-        return run_in_image(image, loaded, target, quiet=quiet, trace=trace)
-    except (GpuUnavailable, TryLater) as error:
-        from tflaunch.report.refusal import record_refusal
+    def run() -> int:
+        try:
+            if not image:
+                return run_job(loaded, target, quiet=quiet, trace=trace)
+            from tflaunch.launch.container import run_in_image
 
-        record_refusal(loaded, list(target.arguments), error)
-        raise
+            return run_in_image(image, loaded, target, quiet=quiet, trace=trace)
+        except (GpuUnavailable, TryLater) as error:
+            from tflaunch.report.refusal import record_refusal
+
+            record_refusal(loaded, list(target.arguments), error)
+            raise
+
+    # A run inside another job is part of that job, unless it has a name, a log or a record of its own.
+    is_named = name is not None or detach
+    if is_named or loaded.spec.report.dir or not own.enclosing_jobs():
+        own.current.register(name, target.description, target.arguments, spec.deploy.grace, needed=is_named)
+    return own.current.run_detached(run) if detach else own.current.run(run)

@@ -114,6 +114,10 @@ class Lease(Struct, frozen=True, kw_only=True):
     booked_mib: dict[str, int] = {}
     # What was in use on each card before any present holder came: memory that no booking accounts for.
     foreign_mib: dict[str, int] = {}
+    # For `tflaunch jobs`: the job's id and name, and why it waits.
+    job: str | None = None
+    name: str | None = None
+    reason: str = ""
 
     @property
     def owner(self) -> str:

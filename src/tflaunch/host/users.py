@@ -45,6 +45,6 @@ def user_name(uid: int) -> str:
     return f"uid {uid}"
 
 
-def printable(text: str) -> str:
+def printable(text: str, most: int = 80) -> str:
     """Fit to be shown on other users' terminals."""
-    return "".join(character if character.isprintable() else "?" for character in text[:80])
+    return "".join(character if character.isprintable() else "?" for character in text[:most])

@@ -50,6 +50,14 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
 
 
 def _apply_to_keras(job: Job, keras: ModuleType, _: ModuleType | None = None) -> None:
+    from tflaunch.inside.runtime import progress
+
+    patches.apply(job, progress.of_training(keras.__name__))
+    _apply_plan_to_keras(job, keras)
+    patches.apply(job, progress.of_every_fit(keras.__name__))
+
+
+def _apply_plan_to_keras(job: Job, keras: ModuleType) -> None:
     from tflaunch.inside.loops import unsupported
     from tflaunch.inside.runtime import settings
 

@@ -40,6 +40,10 @@ def adopt(plan: Handoff, job: Job = JOB) -> None:
         visibility.guard(job)
         nvidia_smi.watch(job)
         leases.pass_to_children(job)
+        if plan.inputs_log:
+            from tflaunch.inside.runtime import inputs
+
+            inputs.watch(plan.inputs_log)
     visibility.adopt_inherited(job)
     seeds.install(job)
     job.imports.around("tensorflow", _prepare_for_tensorflow, job)

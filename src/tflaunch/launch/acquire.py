@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import getpass
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from tflaunch.host.nvml import CARD_PATIENCE_S, Query
 from tflaunch.host.read import read_host
 from tflaunch.host.usable import as_usable_by
 from tflaunch.host.users import printable, user_name
+from tflaunch.jobs import own
 from tflaunch.plan.cluster import Cluster
 from tflaunch.plan.make import make_plan
 from tflaunch.plan.model import Plan
@@ -38,6 +40,7 @@ UNNEEDED_PATIENCE_S = 2.0
 # How long a card gets to answer when the job cannot do without it. A busy driver may only be slow.
 NEEDED_PATIENCE_S = 20.0
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 5.0
+MAX_REASON_CHARACTERS = 2000
 
 
 class Grant(NamedTuple):
@@ -77,7 +80,7 @@ def host_for(
     return host
 
 
-def with_rivals(host: Host, environ: Mapping[str, str], own: Lease | None = None, *, sweep: bool = False) -> Host:
+def with_rivals(host: Host, environ: Mapping[str, str], mine: Lease | None = None, *, sweep: bool = False) -> Host:
     """The host with the leases that this job must respect: other holders, and the jobs ahead of it in line."""
     inherited = leases.inherited_tokens(environ)
     live = leases.live_leases(leases.lease_folders(environ), sweep=sweep)
@@ -86,7 +89,7 @@ def with_rivals(host: Host, environ: Mapping[str, str], own: Lease | None = None
 
     def is_rival(lease: Lease) -> bool:
         if lease.waiting:
-            return not nested and (not own or (lease.since, lease.token) < (own.since, own.token))
+            return not nested and (not mine or (lease.since, lease.token) < (mine.since, mine.token))
         return lease.token not in inherited
 
     return replace(host, leases=tuple(filter(is_rival, live)))
@@ -108,6 +111,8 @@ def acquire(
         raise
     if not plan.gpus:
         claim.release()
+    if not claim.held or not all(gpu.memory_total_mib or claim.wanted.exclusive for gpu in plan.gpus):
+        own.current.listener("unlimited")
     for gpu in plan.gpus:
         debug(f"taking GPU {gpu.label} ({gpu.uuid}) for worker {gpu.worker}, booking {gpu.booked_mib} MiB")
     for other in plan.passed_over:
@@ -119,7 +124,8 @@ def acquire(
 
 
 def _wait_in_line(claim: _Claim, tensorflow: Build | None) -> tuple[Plan, Host]:
-    wait, started, next_reminder = claim.wanted.wait, time.monotonic(), 0.0
+    wait = math.inf if own.current.waits_for_ever else claim.wanted.wait
+    started, next_reminder = time.monotonic(), 0.0
     waited, patience_s = 0.0, CARD_PATIENCE_S
     hung: list[Gpu] = []
     while True:
@@ -139,7 +145,8 @@ def _wait_in_line(claim: _Claim, tensorflow: Build | None) -> tuple[Plan, Host]:
             if waited >= wait:
                 raise TryLater(f"after {wait:g}s of waiting, {busy.cause}", "try later, or raise gpus.wait") from None
             if waited >= next_reminder:
-                say(f"waiting up to {wait - waited:.0f}s: {busy.cause}")
+                say(f"waiting{f' up to {wait - waited:.0f}s' * math.isfinite(wait)}: {busy.cause}")
+                own.current.listener("waiting")
                 next_reminder = max(FIRST_REMINDER_S, 2 * waited)
         time.sleep(min(claim.pause, wait - waited))
         waited = time.monotonic() - started
@@ -157,12 +164,15 @@ class _Claim:
         self.held: HeldLease | None = None
         self.pause = SHORTEST_PAUSE_S
         self._held_at_last_look: set[str] = set()
+        entry = own.current.entry
         self.lease = Lease(
             token=os.urandom(8).hex(),
             user=_user(),
             pid=os.getpid(),
             machine=os.uname().nodename,
-            command=printable(description),
+            command=printable(entry.name if entry and own.current.is_named else description),
+            job=next(reversed(own.enclosing_jobs()), None),
+            name=entry.name if entry else None,
             since=time.time(),
             exclusive=self.wanted.exclusive,
             within=tuple(leases.inherited_tokens(environ)),
@@ -215,7 +225,8 @@ class _Claim:
             plan = make_plan(self.loaded, host, self.environ, self.cluster, can_wait=can_wait, kept=self.lease.uuids)
         except Busy as busy:
             alternatives = tuple(filter(sharing.is_claimed, busy.others))
-            self.lease = replace(self.lease, waiting=True, uuids=busy.wanted, alternatives=alternatives)
+            reason = busy.cause[:MAX_REASON_CHARACTERS]
+            self.lease = replace(self.lease, waiting=True, uuids=busy.wanted, alternatives=alternatives, reason=reason)
             if can_wait:
                 self._record(folders)
             # Those far back in line look less often, so that a long line does not take the machine.
@@ -228,6 +239,7 @@ class _Claim:
             since=time.time(),
             uuids=uuids,
             alternatives=(),
+            reason="",
             booked_mib={gpu.uuid: gpu.booked_mib for gpu in plan.gpus if gpu.booked_mib},
             foreign_mib={gpu.uuid: sharing.foreign_mib(gpu) for gpu in host.devices if gpu.uuid in uuids},
         )

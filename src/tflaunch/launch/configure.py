@@ -49,7 +49,7 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
 
     handoff = handoff_for(spec, plan)._replace(raises=True)
     if outer := read_handoff(environ):
-        handoff = handoff.within(outer).checked_for(outer)
+        handoff = handoff.within(outer).checked_for(outer)._replace(progress_dir=outer.progress_dir)
     else:
         _, run = meet(cluster, handoff, new_run())
         handoff = with_rank_and_seed(handoff, cluster, run.seed)

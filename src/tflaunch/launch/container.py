@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tflaunch.host.leases import inherited_tokens, lease_folder
+from tflaunch.jobs import own
 from tflaunch.launch.acquire import acquire
 from tflaunch.launch.container_job import ContainerJob, own_command
 from tflaunch.launch.container_lifetime import Blueprint, created
@@ -80,6 +81,7 @@ def _run_with_its_tflaunch(
     plan, lease, _ = acquire(job.loaded, os.environ, Target(tuple(words)).description)
     try:
         _tell(plan, quiet)
+        own.current.listener("running")
         environment, mounts = {"TFLAUNCH_SPEC": SPEC_PATH, **settings["environment"]}, settings["mounts"]
         if plan.gpus:
             environment["TFLAUNCH_GRANTED"] = ",".join(gpu.label for gpu in plan.gpus)

@@ -142,7 +142,9 @@ class ContainerJob:
         settings |= {"entrypoint": [*contents.entrypoint, START_SCRIPT], "stdin_open": True}
         settings["environment"] = settings["environment"] | {GRANT_VARIABLE: plan.env.get(GRANT_VARIABLE, "void")}
         handoff = read_handoff(environments[0])
-        for path in filter(None, [handoff.checkpoint_dir, handoff.versions_log] if handoff else []):
+        for path in filter(
+            None, [handoff.checkpoint_dir, handoff.versions_log, handoff.progress_dir] if handoff else []
+        ):
             settings["mounts"] = with_mount(settings["mounts"], path)
 
         pth = pth_file(contents.python.pth_folder) if contents.python and contents.python.pth_folder else {}

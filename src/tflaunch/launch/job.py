@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 
+from tflaunch.jobs import own
 from tflaunch.launch.acquire import Grant, acquire
 from tflaunch.launch.environment import handoff_for, worker_variables
 from tflaunch.launch.interpreter import Interpreter
@@ -34,8 +35,10 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
     grant, handoffs = prepare_start(loaded, grant, target, python.interpreter, versions, quiet=quiet, trace=trace)
     if outer := read_handoff(environ):
         handoffs = [handoff.checked_for(outer) for handoff in handoffs]
+        handoffs[0] = handoffs[0]._replace(progress_dir=handoffs[0].progress_dir or outer.progress_dir)
     checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
     reasons_to_stay = {"a report": bool(spec.report.dir), "local workers": plan.local_workers > 1}
+    reasons_to_stay["the status in `tflaunch jobs`"] = own.current.is_named
     if outer and (outer.peers or (outer.checkpoint_dir and outer.checkpoint_dir == checkpoint_dir)):
         handoffs = [handoff.within(outer) for handoff in handoffs]
     else:
@@ -76,6 +79,9 @@ def prepare_start(
         handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=trace_dir, expected_versions=unchecked)
         for worker in range(plan.local_workers)
     ]
+    handoffs = [handoff._replace(inputs_log=own.current.inputs_log) for handoff in handoffs]
+    if own.current.entry:  # The other workers would report the same.
+        handoffs[0] = handoffs[0]._replace(progress_dir=str(own.current.entry.progress))
     return grant._replace(plan=applied), handoffs
 
 

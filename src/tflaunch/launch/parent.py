@@ -10,6 +10,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterator
 
+from tflaunch.jobs import own
 from tflaunch.launch.acquire import Grant
 from tflaunch.launch.checkpoints import CheckpointFolder, with_saving
 from tflaunch.launch.environment import worker_variables
@@ -40,10 +41,7 @@ def run_as_parent(
     """`versions` are those of the job's Python, or None if that is not known before it starts."""
     spec, plan, first = loaded.spec, grant.plan, handoffs[0]
     rank = plan.cluster.rank if plan.cluster else 0
-    # A closed standard stream's number must not go to a pipe or socket. The job does not inherit these.
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)
+    own.fill_closed_streams()
     with contextlib.ExitStack() as stack:
         checkpoints = None
         if (folder := spec.checkpoint.dir and expand_path(spec.checkpoint.dir)) and not first.fit_ledger:
@@ -51,6 +49,7 @@ def run_as_parent(
         run = new_run()
         if checkpoints and rank == 0:
             run = run._replace(seed=checkpoints.open(run.number))
+        own.current.listener("running")
         peers, run = meet(plan.cluster, first, run)
         clusters = stack.enter_context(_local_clusters(plan.local_workers)) if len(handoffs) > 1 else [plan.cluster]
 
@@ -92,6 +91,7 @@ def run_as_parent(
             debug(f"removing this run's checkpoints from {folder}")
             checkpoints.clear(run.number)
     supervisor.finish_output(to_pipes=True)
+    own.current.end(shell_status(code), stopped=bool(signals.told_to_end or (code == 0 and not finished)))
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):
         take_default_action(-code)
     return shell_status(code)

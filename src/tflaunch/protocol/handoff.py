@@ -51,6 +51,9 @@ class Handoff(NamedTuple):
     save_every_steps: Optional[int] = None
     grace_s: float = 60.0
     trace_dir: Optional[str] = None
+    # See progress.py and inputs.py.
+    progress_dir: Optional[str] = None
+    inputs_log: Optional[str] = None
     # The workers that train together, the chief first. Empty outside a cluster.
     peers: Tuple[str, ...] = ()
     rank: int = 0
@@ -67,9 +70,10 @@ class Handoff(NamedTuple):
         return self._replace(**{key: getattr(outer, key) for key in (*shared, *saving)})
 
     def checked_for(self, outer: "Handoff") -> "Handoff":
-        """This plan, still listing and comparing versions for the `--report` and `--expect` of the run around it."""
+        """This plan, still listing versions and inputs for the `--report`, `--expect` or sweep around it."""
         expected = {**(outer.expected_versions or {}), **(self.expected_versions or {})}
-        return self._replace(versions_log=outer.versions_log, expected_versions=expected or None)
+        logs = self._replace(versions_log=outer.versions_log, inputs_log=self.inputs_log or outer.inputs_log)
+        return logs._replace(expected_versions=expected or None)
 
     def encode(self) -> str:
         return json.dumps(self._asdict(), separators=(",", ":"))

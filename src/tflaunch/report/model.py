@@ -6,6 +6,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tflaunch.spec.sweep import Trial
+
+# None is a value that was not finite.
+Metrics = dict[str, float | None]
+
 
 class Point(Struct, frozen=True, array_like=True):
     """The whole card, whoever uses it. None is a figure that the driver did not give."""
@@ -36,6 +41,36 @@ class CardRecord(Struct, frozen=True, kw_only=True):
         return f"GPU {self.label} ({self.name})"
 
 
+class Epoch(Struct, frozen=True):
+    # From 1, as Keras prints it.
+    epoch: int
+    metrics: Metrics
+    steps_per_second: float | None = None
+
+
+class Resume(Struct, frozen=True, order=True):
+    """How much of a fit had been done where it went on from a checkpoint."""
+
+    epochs: int
+    steps: int = 0
+    steps_per_epoch: int | None = None
+
+    @property
+    def position(self) -> float:
+        """In epochs."""
+        return self.epochs + (self.steps / self.steps_per_epoch if self.steps_per_epoch else 0)
+
+
+class FitRecord(Struct, frozen=True, kw_only=True):
+    model: str
+    epochs: tuple[Epoch, ...] = ()
+    resumes: tuple[Resume, ...] = ()
+    input_wait: float | None = None
+
+    def curve(self, metric: str) -> list[tuple[int, float | None]]:
+        return [(each.epoch, each.metrics[metric]) for each in self.epochs if metric in each.metrics]
+
+
 class RunRecord(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     command: list[str]
@@ -56,3 +91,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     peak_host_memory_mib: int | None = None
     notes: tuple[str, ...] = ()
     gpus: tuple[CardRecord, ...] = ()
+    trial: Trial | None = None
+    fits: tuple[FitRecord, ...] = ()
+    # Of the last epoch that any fit finished.
+    metrics: Metrics = {}

@@ -10,8 +10,9 @@ from pathlib import Path
 import yaml
 
 from tflaunch.report.chart import chart
-from tflaunch.report.model import CardRecord, RunRecord
-from tflaunch.report.summary import card_figures, outcome, remarks, run_figures
+from tflaunch.report.curves import Curve, figure
+from tflaunch.report.model import CardRecord, FitRecord, RunRecord
+from tflaunch.report.summary import card_figures, fit_figures, number, outcome, remarks, run_figures
 
 LEAST_MEMORY_AXIS_MIB = 100
 
@@ -23,24 +24,48 @@ def html_page(record: RunRecord) -> str:
     peaks = (point.memory_mib or 0 for gpu in record.gpus for point in gpu.history)
     memory_axis = max([LEAST_MEMORY_AXIS_MIB, *peaks])
     cards = "".join(_card(gpu, record.seconds, memory_axis) for gpu in record.gpus)
+    fits = "".join(_fit(fit, count, len(record.fits)) for count, fit in enumerate(record.fits, 1))
+    body = f"""<h1 class="{state}">{outcome(record)}</h1>
+<pre id="command">{escape(shlex.join(record.command))}</pre>
+{_figures(run_figures(record))}
+{"".join(f'<p class="remark">{escape(remark)}</p>' for remark in remarks(record))}
+{fits}{cards or "<section><h2>No GPU</h2><p>The job ran on the CPU.</p></section>"}
+<div class="pair">
+<section><h2>Spec</h2><pre id="spec">{escape(spec)}</pre></section>
+<section><h2>Versions</h2>{_table(record.versions)}</section>
+</div>
+<section><h2>Environment</h2>{_table(record.environment)}</section>"""
+    return whole_page(outcome(record), body)
+
+
+def whole_page(title: str, body: str) -> str:
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>tflaunch: {outcome(record)}</title>
+<title>tflaunch: {title}</title>
 <style>{Path(__file__).with_name("page.css").read_text()}</style>
-<h1 class="{state}">{outcome(record)}</h1>
-<pre id="command">{escape(shlex.join(record.command))}</pre>
-{_figures(run_figures(record))}
-{"".join(f'<p class="remark">{escape(remark)}</p>' for remark in remarks(record))}
-{cards or "<section><h2>No GPU</h2><p>The job ran on the CPU.</p></section>"}
-<div class="pair">
-<section><h2>Spec</h2><pre id="spec">{escape(spec)}</pre></section>
-<section><h2>Versions</h2>{_table(record.versions)}</section>
-</div>
-<section><h2>Environment</h2>{_table(record.environment)}</section>
+{body}
 </html>
+"""
+
+
+def _fit(fit: FitRecord, count: int, total: int) -> str:
+    marks = [resume.position for resume in fit.resumes]
+    names = dict.fromkeys(name.removeprefix("val_") for epoch in fit.epochs for name in epoch.metrics)
+    charts = []
+    for name in sorted(names, key=lambda name: name != "loss"):
+        both = Curve("training", "c0", fit.curve(name)), Curve("validation", "c1", fit.curve(f"val_{name}"))
+        charts.append(figure(f"{name} by epoch", [curve for curve in both if curve.points], marks))
+    if speeds := [(epoch.epoch, epoch.steps_per_second) for epoch in fit.epochs if epoch.steps_per_second]:
+        charts.append(figure("Steps a second by epoch", [Curve("", "c2", speeds)], marks, from_zero=True))
+    final = {f"Final {name}": number(value) for epoch in fit.epochs[-1:] for name, value in epoch.metrics.items()}
+    return f"""<section class="fit">
+<h2>{f"Fit {count} of {total}" if total > 1 else "Fit"} <small>{escape(fit.model)}</small></h2>
+{_figures(fit_figures(fit) | final)}
+<div class="pair">{"".join(charts)}</div>
+</section>
 """
 
 
@@ -61,7 +86,8 @@ def _card(gpu: CardRecord, seconds: float, memory_axis: int) -> str:
 
 
 def _figures(figures: Mapping[str, str]) -> str:
-    return "<dl>{}</dl>".format("".join(f"<div><dt>{k}</dt><dd>{escape(v)}</dd></div>" for k, v in figures.items()))
+    items = "".join(f"<div><dt>{escape(name)}</dt><dd>{escape(value)}</dd></div>" for name, value in figures.items())
+    return f"<dl>{items}</dl>"
 
 
 def _table(rows: Mapping[str, str]) -> str:

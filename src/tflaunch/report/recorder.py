@@ -21,13 +21,16 @@ from msgspec.structs import replace
 from tflaunch.host.model import Host
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.files import atomic_write
+from tflaunch.protocol.handoff import read_handoff
 from tflaunch.protocol.messages import say
+from tflaunch.protocol.progress import FITS
 from tflaunch.protocol.software import logged_versions
 from tflaunch.protocol.version import __version__
 from tflaunch.report import sampler
 from tflaunch.report.history import History
-from tflaunch.report.model import RunRecord
+from tflaunch.report.model import FitRecord, RunRecord
 from tflaunch.report.page import html_page
+from tflaunch.report.progress import read_fits, read_latest
 from tflaunch.report.redact import Redactor
 from tflaunch.report.summary import duration, markdown_summary
 from tflaunch.spec.load import LoadedSpec
@@ -73,6 +76,12 @@ class Recorder:
         self._last_reading = 0.0
         self._peak_mib: int | None = None
         self._warned: set[str] = set()
+        self._earlier_fits: tuple[FitRecord, ...] = ()
+        handoff = read_handoff(environ)
+        self._progress = Path(handoff.progress_dir) if handoff and handoff.progress_dir else None
+        if self._progress:
+            with self._never_failing("the fits' curves"):
+                (self._progress / FITS).touch()
 
     def start(self) -> None:
         self._started = time.monotonic()
@@ -127,6 +136,8 @@ class Recorder:
     def _keep(self) -> None:
         with self._never_failing("the report"):
             record, next_save = self._describe(), 0.0
+            if self._loaded.spec.checkpoint.dir and (earlier := read_record(self._directory)):
+                self._earlier_fits = earlier.fits
             while True:
                 if self._elapsed() >= next_save:
                     self._save(self._as_of(record, self._elapsed()))
@@ -148,7 +159,9 @@ class Recorder:
         chosen = {name: value for name, value in sorted(self._environ.items()) if RECORDED_VARIABLES.fullmatch(name)}
         # `deploy` plays no part in a run, and its patches may hold anything.
         document = {key: value for key, value in as_document(spec).items() if key != "deploy"}
+        trial = self._loaded.trial
         return RunRecord(
+            trial=trial and replace(trial, values=redact.variables(trial.values)),
             command=redact.command(self._command),
             started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             machine=os.uname().nodename,
@@ -178,6 +191,9 @@ class Recorder:
             notes.append("the job used several Python environments, so only the versions that they share are listed")
         first = seen[0] if seen else {"tflaunch": __version__}
         versions = {name: version for name, version in first.items() if all(each.get(name) == version for each in seen)}
+        if self._progress:
+            fits, left_out = read_fits(self._progress, self._earlier_fits)
+            record, notes = replace(record, fits=fits, metrics=read_latest(self._progress).metrics), notes + left_out
         gpus = tuple(history.record() for history in self._histories)
         return replace(record, seconds=round(seconds, 2), gpus=gpus, versions=versions, notes=(*record.notes, *notes))
 
@@ -194,6 +210,12 @@ class Recorder:
         if path := self._environ.get("GITHUB_STEP_SUMMARY"):
             with self._never_failing("GitHub's step summary"), open(path, "ab") as summary:
                 summary.write(markdown_summary(record).encode())
+
+
+def read_record(directory: Path) -> RunRecord | None:
+    with contextlib.suppress(OSError, ValueError):
+        return msgspec.json.decode((directory / "run.json").read_bytes(), type=RunRecord)
+    return None
 
 
 def _as_json(record: RunRecord) -> bytes:

@@ -6,7 +6,7 @@ import re
 import shlex
 import signal
 
-from tflaunch.report.model import CardRecord, RunRecord
+from tflaunch.report.model import CardRecord, FitRecord, RunRecord
 
 # GitHub rejects a step's summary above 1 MiB, and other programs write to it too.
 MAX_CELL_CHARACTERS = 1000
@@ -22,6 +22,14 @@ def duration(seconds: float) -> str:
 
 def mib(size: int | None) -> str:
     return "unknown" if size is None else f"{size:,} MiB"
+
+
+def number(metric: float | None) -> str:
+    return "nan" if metric is None else f"{metric:.5g}"
+
+
+def epoch_of(epoch: int | None, epochs: int | None) -> str:
+    return f"{epoch}/{epochs or '?'}" if epoch else ""
 
 
 def outcome(record: RunRecord) -> str:
@@ -59,8 +67,24 @@ def card_figures(gpu: CardRecord) -> dict[str, str]:
     }
 
 
+def fit_figures(fit: FitRecord) -> dict[str, str]:
+    speeds = sorted(epoch.steps_per_second for epoch in fit.epochs if epoch.steps_per_second)
+    waiting = "not measured; use --trace" if fit.input_wait is None else f"{fit.input_wait:.0%} of the traced steps"
+    figures = {
+        "Epochs": str(fit.epochs[-1].epoch) if fit.epochs else "none finished",
+        "Steps a second": f"{speeds[len(speeds) // 2]:.4g}" if speeds else "unknown",
+        "Waiting for input": waiting,
+    }
+    stops = [
+        f"at step {each.steps} of epoch {each.epochs + 1}" if each.steps else f"after epoch {each.epochs}"
+        for each in fit.resumes
+    ]
+    return figures | ({"Stopped and resumed (dashed)": "; ".join(stops)} if stops else {})
+
+
 def run_figures(record: RunRecord) -> dict[str, str]:
-    return {
+    trial = {f"Trial {record.trial.number}": record.trial.title} if record.trial else {}
+    return trial | {
         "Started": record.started,
         "Machine": record.machine,
         "Spec": (record.spec_source or "none") + (f", profile {record.profile}" if record.profile else ""),
@@ -74,6 +98,8 @@ def run_figures(record: RunRecord) -> dict[str, str]:
 def markdown_summary(record: RunRecord) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
     facts = {"Command": shlex.join(record.command), **run_figures(record), "Versions": versions}
+    if record.metrics:
+        facts["Final metrics"] = ", ".join(f"{name} {number(value)}" for name, value in record.metrics.items())
     blocks = [f"### tflaunch: {outcome(record)}", *(f"> {_literal(remark)}" for remark in remarks(record))]
     if record.gpus:
         rows = [[gpu.title, *card_figures(gpu).values()] for gpu in record.gpus]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 
 from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.document import Node, parse
@@ -115,6 +116,20 @@ def command_override(words: tuple[str, ...]) -> Node:
     if undecodable := [word for word in words if re.search("[\ud800-\udfff]", word)]:
         raise SpecError(f"{place}: {undecodable[0]!r} is not UTF-8, which a manifest must be")
     return _nested(["deploy", "command"], Node([Node(word, place, quoted=True) for word in words], place))
+
+
+def over_override(assignments: Sequence[str]) -> Node:
+    """The layer for each `--over lr=0.1,0.01`."""
+    grid: dict[str, Node] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise SpecError(f"--over: found {assignment[:80]!r}; allowed: NAME=VALUES, such as lr=0.1,0.01")
+        if name.strip() in grid:
+            raise SpecError(f"--over: {name} is given twice", f"list its values together: {name}=A,B")
+        is_list = text.startswith("[")
+        grid[name.strip()] = _value(text, "--over") if is_list else Node(text, "--over", quoted=True)
+    return _nested(["sweep", "over"], Node(grid, "--over"))
 
 
 def _value(text: str, source: str) -> Node:

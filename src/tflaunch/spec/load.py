@@ -12,7 +12,7 @@ from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.messages import debug
 from tflaunch.spec.document import MAX_BYTES, Node, parse
 from tflaunch.spec.kinds import Percent
-from tflaunch.spec.layers import Layers, command_override, gpus_override, profile_names, set_override
+from tflaunch.spec.layers import Layers, command_override, gpus_override, over_override, profile_names, set_override
 from tflaunch.spec.model import Spec
 from tflaunch.spec.section import build
 from tflaunch.spec.sweep import Trial
@@ -31,6 +31,7 @@ class SpecOptions(Struct, frozen=True):
     gpus: str | None = None
     settings: tuple[str, ...] = ()
     document: Node | None = None
+    over: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
 
 
@@ -66,6 +67,8 @@ def load_spec(options: SpecOptions, environ: Mapping[str, str], script: Path | N
         layers.add(set_override(assignment))
     if options.command:
         layers.add(command_override(options.command))
+    if options.over:
+        layers.add(over_override(options.over))
     loaded = LoadedSpec(build(Spec, layers.merged), source, profile, layers.places, tuple(warnings))
     _check_keys_agree(loaded)
     return loaded

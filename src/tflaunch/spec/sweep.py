@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from tflaunch.protocol.errors import SpecError
 from tflaunch.spec.document import Node
-from tflaunch.spec.kinds import PATH, Kind, Refused, integer, items_of, suggest, text_of
+from tflaunch.spec.kinds import Kind, Refused, integer, items_of, suggest, text_of
 from tflaunch.spec.section import Section
 
 MAX_TRIALS = 10_000
@@ -73,7 +73,6 @@ class Sweep(Section, frozen=True):
         field(default_factory=dict)
     )
     parallel: Annotated[int | None, integer(1, MAX_TRIALS), "The most trials that run at once."] = None
-    dir: Annotated[str | None, PATH, "Where `tflaunch sweep` keeps the logs, records and results."] = None
 
     @property
     def size(self) -> int:

@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+import os
+import shlex
+import time
+
+import click
+
+from tflaunch.cli.options import print_json
+from tflaunch.host.model import Host
+from tflaunch.host.nvml import Query
+from tflaunch.host.read import read_host
+from tflaunch.jobs.listing import LIVE_STATES, Row, all_jobs, describe
+from tflaunch.report.summary import duration, epoch_of, mib, number
+from tflaunch.report.table import text_table
+
+RECENT_S, RECENT_JOBS = 86400, 10
+DRIVER_PATIENCE_S = 5.0
+
+
+@click.command("jobs")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("-a", "--all", "everything", is_flag=True, help="Show all of your ended jobs, not only the last ten.")
+def command(as_json: bool, everything: bool) -> None:
+    """List the jobs that run and wait on this machine, and yours that ended recently."""
+    jobs = all_jobs()
+    live, ended = (
+        [job for job in jobs if job.state in LIVE_STATES],
+        [job for job in jobs if job.state not in LIVE_STATES],
+    )
+    if not everything:
+        ended = [job for job in ended if job.entry and time.time() - job.entry.last_active < RECENT_S][-RECENT_JOBS:]
+    query = Query(processes=True, driver_patience_s=DRIVER_PATIENCE_S)
+    host = read_host(os.environ, query) if any(job.lease for job in live) else Host(gpus=())
+    rows = [describe(job, live, host) for job in (*live, *ended)]
+    if as_json:
+        print_json(rows)
+    elif rows:
+        headings = ["Name", "Owner", "State", "GPUs", "Memory", "Time", "Epoch", "Loss", "Command"]
+        click.echo(text_table(headings, list(map(_cells, rows))))
+        for row in (row for row in rows if row.reason):
+            lines = (row.reason or "").splitlines()
+            # Those behind the first usually wait for the same GPUs.
+            shown = lines if row.queue_position == 1 else ["; ".join(lines[:2]) + "; ..." * bool(lines[2:])]
+            click.echo(f"{row.name}{' waits' * bool(row.queue_position)}: " + "\n  ".join(shown))
+    else:
+        click.echo("No jobs.")
+
+
+def _cells(row: Row) -> list[str]:
+    return [
+        row.name,
+        row.owner,
+        row.state + (f" (#{row.queue_position})" if row.queue_position else f" ({row.status})" if row.status else ""),
+        ",".join(map(str, row.gpus)),
+        mib(row.memory_mib) if row.gpus else "",
+        duration(round(row.seconds)),
+        epoch_of(row.epoch, row.epochs),
+        "" if row.loss is None else number(row.loss),
+        shlex.join(row.command or ()),
+    ]

@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+import os
+import signal
+
+import click
+from msgspec.structs import replace
+
+from tflaunch.cli.options import TargetCommand, job_options, print_json, python_option, spec_options
+from tflaunch.jobs import own
+from tflaunch.launch.folders import with_variables_expanded
+from tflaunch.launch.target import Target
+from tflaunch.report.results import OUTDATED, as_csv, table
+from tflaunch.report.table import text_table
+from tflaunch.spec.load import SpecOptions, load_spec
+from tflaunch.spec.sweep import MAX_TRIALS
+from tflaunch.sweep.session import run_sweep
+
+# The sweep kills its trials after their grace, and then writes the results.
+EXTRA_GRACE_S = 10.0
+
+
+@click.command("sweep", cls=TargetCommand)
+@click.option("--over", metavar="NAME=A,B", multiple=True, help="The values of {NAME} in the command.")
+@click.option("--parallel", metavar="N", type=click.IntRange(1, MAX_TRIALS), help="The most trials that run at once.")
+@spec_options
+@python_option
+@job_options
+@click.option("--report", metavar="DIR", help="The folder for logs and results. By default sweeps/NAME.")
+@click.option("--fresh", is_flag=True, help="Delete the earlier results, and run every trial.")
+@click.option("--resume", is_flag=True, help="Keep the earlier results, although something has changed.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+@click.option("--csv", "csv", is_flag=True, help="Print the results as CSV.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only warnings, errors and the results.")
+def command(
+    options: SpecOptions,
+    over: tuple[str, ...],
+    parallel: int | None,
+    name: str | None,
+    detach: bool,
+    report: str | None,
+    fresh: bool,
+    resume: bool,
+    as_json: bool,
+    csv: bool,
+    quiet: bool,
+    target: Target,
+) -> int:
+    """Run a job for each combination of values: sweep --over lr=0.1,0.01 train.py --lr {lr}"""
+    if (fresh and resume) or (as_json and csv):
+        raise click.UsageError(f"Choose one of {'--fresh and --resume' if fresh and resume else '--json and --csv'}.")
+    loaded = with_variables_expanded(load_spec(replace(options, over=over), os.environ, target.script), os.environ)
+    spec = loaded.spec
+    target = replace(target, arguments=target.arguments or spec.deploy.command)
+    if target.arguments in ((), ("-m",), ("--",)) or target.arguments[0] == "-":
+        raise click.UsageError("Name what to run: train.py, -m MODULE or -- COMMAND.")
+    if not spec.sweep.over:
+        raise click.UsageError("Give the values, before the script: --over lr=0.1,0.01. Or put `sweep` in the spec.")
+    loaded.check_placeholders(target.arguments)
+    folder = report or spec.report.dir or os.path.join("sweeps", name or own.stem_of(target.description))
+    sweep = replace(spec.sweep, parallel=parallel or spec.sweep.parallel)
+    loaded = replace(loaded, spec=replace(spec, sweep=sweep, report=replace(spec.report, dir=folder)))
+
+    def run() -> int:
+        results, status = run_sweep(loaded, target, fresh=fresh, resume=resume, quiet=quiet)
+        if as_json:
+            print_json(results)
+        elif csv:
+            click.echo(as_csv(results), nl=False)
+        else:
+            click.echo(text_table(*table(results)) + f"\n* {OUTDATED}" * any(result.outdated for result in results))
+        if status == 128 + signal.SIGINT:
+            raise KeyboardInterrupt
+        return status
+
+    own.fill_closed_streams()
+    own.current.register(name, target.description, target.arguments, spec.deploy.grace + EXTRA_GRACE_S, needed=True)
+    return own.current.run_detached(run) if detach else own.current.run(run)

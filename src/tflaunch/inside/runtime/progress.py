@@ -1,0 +1,186 @@
+"""Telling the launcher each fit's epoch, metrics and speed. This only watches, and no error here reaches the fit."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tflaunch.inside.compat.callbacks import event
+from tflaunch.inside.job import Job
+from tflaunch.inside.patches import Feature, Patch
+from tflaunch.protocol.messages import debug
+from tflaunch.protocol.progress import FITS, LATEST, MAX_FITS_BYTES
+
+# Reading a step's loss waits for the GPU, so it is rare.
+LOSS_EVERY_S = 2.0
+MAX_METRICS = 64
+
+
+class _Fits:
+    def __init__(self) -> None:
+        self.by_callbacks: weakref.WeakKeyDictionary[object, _Fit] = weakref.WeakKeyDictionary()
+        self.latest_id: str | None = None
+
+
+class _Fit:
+    def __init__(self, folder: str, callbacks: Any, history_class: type) -> None:
+        self.id = os.urandom(4).hex()
+        self._folder = folder
+        self._params = getattr(callbacks, "params", None) or {}
+        # Weak, as History leads to the model, whose memory the script may want back.
+        histories = [weakref.ref(each) for each in callbacks.callbacks if isinstance(each, history_class)]
+        self._history: Callable[[], Any] = histories[0] if histories else lambda: None
+        self._metrics: dict[str, float | None] = {}
+        self._has_begun = False
+        self._next_loss_at = 0.0
+        self.begin_epoch(0)
+        _append(folder, self.id, model=str(getattr(getattr(callbacks, "model", None), "name", "")))
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch = int(epoch) + 1
+        # The step's number and the time, as the epoch's first and latest steps ended.
+        self._first: tuple[int, float] | None = None
+        self._last = (0, 0.0)
+
+    def begin_step(self, step: int) -> None:
+        if not self._has_begun:
+            self._note_restored(int(step))
+
+    def end_step(self, step: int, logs: Mapping[str, Any] | None) -> None:
+        self._last = step, time.monotonic()
+        self._first = self._first or self._last
+        if self._last[1] >= self._next_loss_at:
+            self._next_loss_at = self._last[1] + LOSS_EVERY_S
+            self._write_latest(_numbers({"loss": (logs or {}).get("loss")}).get("loss"))
+
+    def end_epoch(self, logs: Mapping[str, Any] | None) -> None:
+        self._metrics = _numbers(logs or {})
+        # The first step traces the function and validation follows the last, so neither is timed.
+        first = self._first or self._last
+        steps, seconds = self._last[0] - first[0], self._last[1] - first[1]
+        speed = float(steps / seconds) if steps > 0 and seconds > 0 else None
+        _append(
+            self._folder, self.id, epoch={"epoch": self._epoch, "metrics": self._metrics, "steps_per_second": speed}
+        )
+        self._write_latest(self._metrics.get("loss"))
+
+    def end(self) -> None:
+        if not self._has_begun:
+            self._note_restored(None)
+
+    def _note_restored(self, step: int | None) -> None:
+        """What History holds before the first step came from a checkpoint. `step` is None if no step was left."""
+        self._has_begun = True
+        history = self._history()
+        epochs = getattr(history, "epoch", None) or []
+        if not epochs and not step:
+            return
+        # With validation_freq, History doesn't say which epochs the shorter lists belong to.
+        whole = (
+            {name: values for name, values in history.history.items() if len(values) == len(epochs)} if epochs else {}
+        )
+        restored = [
+            {"epoch": int(epoch) + 1, "metrics": _numbers({name: values[index] for name, values in whole.items()})}
+            for index, epoch in enumerate(epochs)
+        ]
+        done = int(epochs[-1]) + 1 if step is None else self._epoch - 1
+        resume = {"epochs": done, "steps": step or 0, "steps_per_epoch": int(self._params.get("steps") or 0) or None}
+        _append(self._folder, self.id, restored=restored, resume=resume)
+        if epochs:
+            self._epoch = done if step is None else self._epoch
+            self._metrics = _numbers({name: values[-1] for name, values in history.history.items() if values})
+            self._write_latest(self._metrics.get("loss"))
+
+    def _write_latest(self, loss: float | None) -> None:
+        epochs = int(self._params.get("epochs") or 0) or None
+        line = json.dumps({"epoch": self._epoch, "epochs": epochs, "loss": loss, "metrics": self._metrics})
+        # Written over the old line, as replacing a file makes some file systems wait for the disk.
+        with open(os.open(os.path.join(self._folder, LATEST), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+            file.write(f"{line}\n")
+
+
+def _numbers(logs: Mapping[str, Any]) -> dict[str, float | None]:
+    """The scalars. None stands for one that is not finite, which JSON cannot hold."""
+    found: dict[str, float | None] = {}
+    for name, value in logs.items():
+        if isinstance(value, Mapping):
+            found.update(_numbers(value))
+        elif not getattr(value, "shape", ()) and not isinstance(value, (str, bytes)):
+            with contextlib.suppress(TypeError, ValueError):
+                found[str(name)] = float(value) if math.isfinite(float(value)) else None
+    return dict(list(found.items())[:MAX_METRICS])
+
+
+def _append(folder: str, fit: str, **fields: object) -> None:
+    path = os.path.join(folder, FITS)
+    with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as log:
+        if os.fstat(log.fileno()).st_size < MAX_FITS_BYTES:
+            log.write(json.dumps({"fit": fit, **fields}).encode() + b"\n")
+
+
+def note_input_wait(job: Job, share: float) -> None:
+    """For the fit that is running."""
+    if job.plan.progress_dir and (fit := job.state(_Fits).latest_id):
+        _append(job.plan.progress_dir, fit, input_wait=share)
+
+
+@contextlib.contextmanager
+def _never_failing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        debug(f"progress is not recorded: {error!r}")
+
+
+def _begin(package: str, job: Job, deliver: Callable[..., object], callbacks: object, logs: object) -> object:
+    with _never_failing():
+        assert job.plan.progress_dir
+        fits = job.state(_Fits)
+        fit = fits.by_callbacks[callbacks] = _Fit(
+            job.plan.progress_dir, callbacks, sys.modules[package].callbacks.History
+        )
+        fits.latest_id = fit.id
+    return deliver(callbacks, logs)
+
+
+def _after(tell: Callable[..., None]) -> Callable[..., object]:
+    def handler(job: Job, deliver: Callable[..., object], callbacks: object, *arguments: object) -> object:
+        returned = deliver(callbacks, *arguments)
+        with _never_failing():
+            if fit := job.state(_Fits).by_callbacks.get(callbacks):
+                tell(fit, *arguments)
+        return returned
+
+    return handler
+
+
+def _feature(*patches: Patch) -> Feature:
+    return Feature("the record of `fit`'s progress", lambda plan: plan.progress_dir, patches, required=lambda _: False)
+
+
+@functools.lru_cache(maxsize=None)
+def of_training(package: str) -> Feature:
+    """Apply this before the checkpoints' patches, so that it doesn't see the steps that a resume skips."""
+    return _feature(
+        Patch(event(package, "train_batch", "begin"), _after(lambda fit, step, _: fit.begin_step(step))),
+        Patch(event(package, "train_batch", "end"), _after(_Fit.end_step)),
+        Patch(event(package, "epoch", "end"), _after(lambda fit, _, logs: fit.end_epoch(logs))),
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def of_every_fit(package: str) -> Feature:
+    """Apply this after the checkpoints' patches, so that it also sees a fit that an earlier run has finished."""
+    return _feature(
+        Patch(event(package, "train", "begin"), functools.partial(_begin, package)),
+        Patch(event(package, "epoch", "begin"), _after(lambda fit, epoch, _: fit.begin_epoch(epoch))),
+        Patch(event(package, "train", "end"), _after(lambda fit, _: fit.end())),
+    )

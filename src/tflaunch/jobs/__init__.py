@@ -1,0 +1,1 @@
+"""The jobs on this machine: registering, listing and stopping them."""

@@ -1,0 +1,86 @@
+"""Reading what a job's processes have written about their fits."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tflaunch.protocol.progress import FITS, LATEST, MAX_FITS_BYTES
+from tflaunch.report.model import Epoch, FitRecord, Metrics, Resume
+
+MAX_FITS, MAX_EPOCHS = 20, 1000
+
+
+class Latest(Struct, frozen=True):
+    epoch: int | None = None
+    epochs: int | None = None
+    loss: float | None = None
+    metrics: Metrics = {}
+
+
+class _Event(Struct, frozen=True):
+    fit: str
+    model: str | None = None
+    epoch: Epoch | None = None
+    restored: tuple[Epoch, ...] = ()
+    resume: Resume | None = None
+    input_wait: float | None = None
+
+
+def read_latest(folder: Path) -> Latest:
+    with contextlib.suppress(OSError, ValueError), (folder / LATEST).open("rb") as file:
+        return msgspec.json.decode(file.readline(), type=Latest)
+    return Latest()
+
+
+def read_fits(folder: Path, earlier: Sequence[FitRecord]) -> tuple[tuple[FitRecord, ...], list[str]]:
+    """The fits, and notes on what is left out. `earlier` are those of the run that this one may have resumed."""
+    try:
+        log = (folder / FITS).read_bytes()
+    except OSError:
+        return (), []
+    events: dict[str, list[_Event]] = defaultdict(list)
+    decoder = msgspec.json.Decoder(_Event)
+    for line in log.splitlines():
+        with contextlib.suppress(ValueError):  # The last one may be half written.
+            event = decoder.decode(line)
+            events[event.fit].append(event)
+    notes = [f"the curves end early, at {MAX_FITS_BYTES >> 20} MiB of metrics"] * (len(log) >= MAX_FITS_BYTES)
+    if len(events) > MAX_FITS:
+        notes.append(f"only the last {MAX_FITS} of {len(events)} fits are shown")
+    return tuple(_fit_from(each, earlier) for each in list(events.values())[-MAX_FITS:]), notes
+
+
+def _fit_from(events: Sequence[_Event], earlier: Sequence[FitRecord]) -> FitRecord:
+    fit = FitRecord(model=events[0].model or "")
+    for event in events:
+        if event.resume:
+            before = next((each for each in earlier if _agrees(each, event.restored)), fit)
+            # The earlier record has more about those epochs than the checkpoint: their speed, and earlier resumes.
+            known = {epoch.epoch: epoch for epoch in before.epochs}
+            resumes = [each for each in before.resumes if each < event.resume]
+            restored = tuple(known.get(epoch.epoch, epoch) for epoch in event.restored)
+            fit = replace(fit, epochs=restored, resumes=(*resumes, event.resume))
+        if event.input_wait is not None:
+            fit = replace(fit, input_wait=event.input_wait)
+    epochs = [*fit.epochs, *(event.epoch for event in events if event.epoch)]
+    stride = len(epochs) // (MAX_EPOCHS + 1) + 1
+    return replace(fit, epochs=tuple(epochs[::-stride][::-1]))
+
+
+def _agrees(fit: FitRecord, restored: Sequence[Epoch]) -> bool:
+    """Whether the checkpoint came from this fit. Only the numbers can tell, as any run may have left the record."""
+    metrics = {epoch.epoch: epoch.metrics for epoch in restored}
+    pairs = [
+        (value, metrics[epoch.epoch][name])
+        for epoch in fit.epochs
+        for name, value in epoch.metrics.items()
+        if name in metrics.get(epoch.epoch, ())
+    ]
+    return bool(pairs) and all(ours == theirs for ours, theirs in pairs)

@@ -1,0 +1,1 @@
+"""`tflaunch sweep`: running the trials on this machine, and keeping their results."""

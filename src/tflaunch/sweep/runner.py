@@ -1,0 +1,138 @@
+"""Running the trials. Only the next one has a process, which waits in the machine's queue as any job does."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import time
+from collections import deque
+
+from msgspec.structs import replace
+
+from tflaunch.jobs import own
+from tflaunch.jobs.process import look_up
+from tflaunch.jobs.stopping import Processes, Stop
+from tflaunch.launch.signals import END_SIGNALS
+from tflaunch.launch.supervisor import shell_status
+from tflaunch.launch.target import Target
+from tflaunch.launch.trial import for_trial
+from tflaunch.protocol.messages import counted
+from tflaunch.report.progress import read_latest
+from tflaunch.report.results import State
+from tflaunch.spec.load import LoadedSpec
+from tflaunch.sweep.display import Display, Started
+from tflaunch.sweep.folder import INPUTS, LOG, SweepFolder
+from tflaunch.sweep.trial_process import start_trial
+
+# Without `parallel`, a small memory.limit would start thousands.
+MOST_AT_ONCE = 64
+IDLE_LOOK_S, STOPPING_LOOK_S = 1.0, 0.1
+
+
+class Runner:
+    def __init__(self, name: str, loaded: LoadedSpec, target: Target, folder: SweepFolder, display: Display) -> None:
+        # The signal that stopped the sweep, and the status of a trial that could not start.
+        self.stopped_by: int | None = None
+        self.refusal: int | None = None
+        self._name, self._loaded, self._target, self._folder, self._display = name, loaded, target, folder, display
+        self._queue = deque(result.trial for result in folder.results if result.state != "succeeded")
+        self._started: dict[int, Started] = {}
+        self._stops: list[Stop] = []
+        self._most = loaded.spec.sweep.parallel or MOST_AT_ONCE
+        self._events, self._events_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._signals, self._signals_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def run(self) -> None:
+        signal.set_wakeup_fd(self._signals_end, warn_on_full_buffer=False)
+        # nohup's SIGHUP stays ignored.
+        caught = [number for number in END_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        for number in (*caught, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+        while self._queue or self._started or self._stops:
+            is_starting = any(each.since is None for each in self._started.values())
+            if self._queue and not is_starting and len(self._started) < self._most:
+                self._start(self._queue.popleft())
+            own.current.note(f"{counted(len(self._queue), 'more trial')} to start" if self._queue else None)
+            self._display.refresh(self._started.values())
+            select.select([self._events, self._signals], [], [], STOPPING_LOOK_S if self._stops else IDLE_LOOK_S)
+            for number in END_SIGNALS.intersection(_drain(self._signals)):
+                self._stop(number)
+            self._collect()
+            if self._stops:
+                machine = Processes()
+                self._stops = [stop for stop in self._stops if not stop.advance(machine)]
+
+    def _start(self, number: int) -> None:
+        spec, folder = self._loaded.spec, self._folder.of(number)
+        loaded, target = for_trial(self._loaded, self._target, spec.sweep.trial(number))
+        folder.mkdir(0o700, exist_ok=True)
+        (folder / LOG).touch(0o600)
+        resumes = self._folder.has_checkpoint(number)
+        if not resumes:
+            (folder / INPUTS).unlink(missing_ok=True)
+        entry = own.new_entry(f"{self._name}.{number}", "", target.arguments, spec.deploy.grace)
+        entry.log = os.fsencode(folder / LOG)
+        started = Started(number, entry, folder / LOG, (folder / LOG).stat().st_size, resumes)
+        # gpus.wait limits the wait for other jobs, and not that for the sweep's own trials.
+        for_ever = bool(self._started) or not (spec.gpus and spec.gpus.wait)
+        self._started[start_trial(loaded, target, entry, folder, self._events_end, for_ever=for_ever)] = started
+
+    def _collect(self) -> None:
+        # Statuses are taken first, so that every event of a trial that has ended is read before its status.
+        statuses = [os.waitpid(pid, os.WNOHANG) for pid in self._started]
+        for sender, event in map(str.split, _drain(self._events).decode().splitlines()):
+            self._hear(self._started[int(sender)], event)
+        for pid, status in statuses:
+            if pid:
+                self._ended(self._started.pop(pid), shell_status(os.waitstatus_to_exitcode(status)))
+
+    def _hear(self, trial: Started, event: str) -> None:
+        if event == "unlimited":
+            self._most = self._loaded.spec.sweep.parallel or 1
+            return
+        if event == "running":
+            trial.since, before = time.monotonic(), self._folder.results[trial.number]
+            earlier = {} if trial.resumes else {"seconds": 0.0, "outdated": False}
+            self._folder.save(replace(before, state="running", status=None, metrics={}, **earlier))
+            self._display.started(trial)
+        elif len(self._started) == 1:
+            self._display.waiting(trial)
+        own.current.listener(event)
+
+    def _ended(self, trial: Started, status: int) -> None:
+        was_stopped = trial.was_stopped or trial.entry.was_stopped
+        if trial.since is None:
+            if not was_stopped:  # What keeps one trial from starting would keep the others too.
+                self.refusal = status or 1
+                self._queue.clear()
+                self._display.could_not_start(trial)
+            return
+        state: State = "stopped" if was_stopped else "failed" if status else "succeeded"
+        before = self._folder.results[trial.number]
+        seconds = round(before.seconds + time.monotonic() - trial.since, 2)
+        metrics = read_latest(trial.entry.progress).metrics
+        self._folder.save(replace(before, state=state, status=status, seconds=seconds, metrics=metrics))
+        self._display.ended(trial)
+
+    def _stop(self, number: int) -> None:
+        if self.stopped_by:
+            for stop in self._stops if number == signal.SIGINT else ():
+                stop.deadline = 0
+            return
+        self._collect()  # Those that have ended by themselves keep their results.
+        self.stopped_by = number
+        self._queue.clear()
+        for pid, trial in reversed(self._started.items()):
+            trial.was_stopped = True
+            trial.entry.mark_stopped()
+            found = look_up(pid)
+            self._stops.append(Stop(trial.entry.id, found.process if found else None, trial.entry.grace))
+        self._display.stopping(self._loaded.spec.deploy.grace)
+
+
+def _drain(pipe: int) -> bytes:
+    with contextlib.suppress(BlockingIOError):
+        return os.read(pipe, 1 << 16)
+    return b""

@@ -1,0 +1,135 @@
+"""`tflaunch sweep`, step by step."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tflaunch.jobs import own
+from tflaunch.launch.folders import check_writable
+from tflaunch.launch.job import choose_python
+from tflaunch.launch.job_python import JobPython
+from tflaunch.launch.target import Target
+from tflaunch.launch.trial import for_trial
+from tflaunch.protocol.errors import TflaunchError
+from tflaunch.protocol.files import atomic_write, expand_path
+from tflaunch.protocol.messages import counted, say
+from tflaunch.report.model import FitRecord
+from tflaunch.report.recorder import read_record
+from tflaunch.report.redact import Redactor
+from tflaunch.report.results import Result, as_csv, tally
+from tflaunch.report.sweep_page import sweep_page
+from tflaunch.spec.load import LoadedSpec
+from tflaunch.spec.section import as_document
+from tflaunch.sweep.display import Display
+from tflaunch.sweep.folder import SweepFolder, listed, write_json
+from tflaunch.sweep.packing import for_sharing
+from tflaunch.sweep.runner import Runner
+
+
+def run_sweep(
+    loaded: LoadedSpec, target: Target, *, fresh: bool, resume: bool, quiet: bool
+) -> tuple[list[Result], int]:
+    """The results and the status. `loaded` has a report.dir, which is the sweep's folder."""
+    spec, entry = loaded.spec, own.current.entry
+    assert spec.report.dir and entry
+    python = _check_commands(loaded, target)
+    check_writable(loaded)
+    shared = for_sharing(loaded, python)
+    checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
+    folder = SweepFolder(
+        Path(expand_path(spec.report.dir)), spec.sweep, _sameness(loaded, target, python), checkpoint_dir
+    )
+    try:
+        folder.open(fresh=fresh, resume=resume)
+        if not quiet:
+            say(_opening(folder, entry.name))
+        _write_results(folder, loaded, target)
+        checkpoints = replace(spec.checkpoint, dir=folder.checkpoints and str(folder.checkpoints))
+        shared = replace(shared, spec=replace(shared.spec, checkpoint=checkpoints))
+        with contextlib.closing(Display(folder, quiet=quiet)) as display:
+            runner = Runner(entry.name, shared, target, folder, display)
+            runner.run()
+        _mark_edits(folder)
+        _write_results(folder, loaded, target)
+    except OSError as error:
+        raise TflaunchError(f"the sweep cannot go on: {error}", "run it again when that is mended") from None
+    if not quiet:
+        say(_closing(folder))
+    if not runner.refusal:
+        own.current.listener("running")  # Even if no trial was left to run.
+    if runner.stopped_by:
+        entry.mark_stopped()
+        return folder.results, 128 + runner.stopped_by
+    return folder.results, runner.refusal or int(any(result.state != "succeeded" for result in folder.results))
+
+
+def _check_commands(loaded: LoadedSpec, target: Target) -> JobPython:
+    """Refuse a script or program that is missing. Its name may be one of the values."""
+    sweep = loaded.spec.sweep
+    first_spec, first_target = for_trial(loaded, target, sweep.trial(0))
+    python = choose_python(first_spec, first_target)
+    program = target.arguments[: 2 if target.arguments[0] in ("--", "-m") else 1]
+    for words in dict.fromkeys(tuple(map(sweep.trial(number).fill, program)) for number in range(sweep.size)):
+        replace(python.target, arguments=words).executable(python.environ | first_spec.spec.env)
+    return python
+
+
+def _sameness(loaded: LoadedSpec, target: Target, python: JobPython) -> dict[str, Any]:
+    spec = {key: value for key, value in as_document(loaded.spec).items() if key not in ("sweep", "report", "deploy")}
+    versions = {name: version for name, version in (python.versions() or {}).items() if name != "tflaunch"}
+    return {
+        "the command": target.arguments,
+        "the spec": spec,
+        "the working folder": os.getcwd(),
+        "the Python environment": [python.interpreter and python.interpreter.prefix, versions],
+    }
+
+
+def _opening(folder: SweepFolder, name: str) -> str:
+    left = [result for result in folder.results if result.state != "succeeded"]
+    begun = [result for result in left if result.state != "not started"]
+    resumed = sum(folder.has_checkpoint(result.trial) for result in begun)
+    counts = {
+        "skipped, as they have succeeded": len(folder.results) - len(left),
+        "resumed from their checkpoints": resumed,
+        "started again from the beginning": len(begun) - resumed,
+    }
+    again = "".join(f"\n  {count} {what}" for what, count in counts.items() if count)
+    return f"sweep {name}: {counted(len(folder.results), 'trial')}, in {os.path.relpath(folder.path)}{again}"
+
+
+def _closing(folder: SweepFolder) -> str:
+    states = {result.state for result in folder.results}
+    advice = "" if states == {"succeeded"} else "\n  run the same command again for those that have not succeeded"
+    if "stopped" in states and not folder.checkpoints:
+        advice += "; with checkpoint.dir in the spec, a stopped trial would resume and not start over"
+    files = f"results.csv, results.json and sweep.html are in {os.path.relpath(folder.path)}"
+    return f"{tally(folder.results)}; {files}{advice}"
+
+
+def _mark_edits(folder: SweepFolder) -> None:
+    """Python reads a script as each trial starts, so an edit during the sweep reaches only the later trials."""
+    if changed := folder.changed_files():
+        paths = sorted({os.path.relpath(path) for each in changed.values() for path in each})
+        say(f"warning: {listed(paths)} changed during the sweep, after trial {listed(list(map(str, changed)))} started")
+    for trial in changed:
+        folder.results[trial] = replace(folder.results[trial], outdated=True)
+
+
+def _write_results(folder: SweepFolder, loaded: LoadedSpec, target: Target) -> None:
+    def last_fit(trial: int) -> FitRecord | None:
+        record = read_record(folder.of(trial))
+        return record.fits[-1] if record and record.fits else None
+
+    redact = Redactor({**os.environ, **loaded.spec.env})
+    shown = [replace(result, values=redact.variables(result.values)) for result in folder.results]
+    page = sweep_page(redact.command(target.arguments), shown, last_fit)
+    write_json(folder.path / "results.json", folder.results)
+    for name, text in (("results.csv", as_csv(folder.results)), ("sweep.html", page)):
+        with atomic_write(folder.path / name) as file:
+            file.write(text.encode(errors="backslashreplace"))

@@ -1,0 +1,70 @@
+"""A trial's launcher: a fork of the sweep, which has already read the spec and imported everything."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from tflaunch.host.processes import PR_SET_PDEATHSIG, libc
+from tflaunch.jobs import own
+from tflaunch.jobs.entries import Entry
+from tflaunch.launch import parent  # noqa: F401  Imported once here, and not by each fork.
+from tflaunch.launch.job import run_job
+from tflaunch.launch.signals import END_SIGNALS
+from tflaunch.launch.target import Target
+from tflaunch.protocol.errors import TflaunchError
+from tflaunch.protocol.messages import report_error
+from tflaunch.spec.load import LoadedSpec
+from tflaunch.sweep.folder import INPUTS, LOG
+from tflaunch.sweep.inputs import log_named_files
+
+
+def start_trial(loaded: LoadedSpec, target: Target, entry: Entry, folder: Path, events: int, *, for_ever: bool) -> int:
+    """Returns its pid. It writes a line with that pid and each of its job's events to `events`."""
+    sweep = os.getpid()
+
+    def tell(event: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(events, f"{os.getpid()} {event}\n".encode())
+
+    def launch() -> int:
+        # If the sweep is killed, its trials stop as they would on Ctrl-C.
+        libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+        if os.getppid() != sweep:
+            return 128 + signal.SIGTERM
+        own.leave_terminal(folder / LOG)
+        job = own.current = own.OwnJob()
+        job.is_named, job.waits_for_ever, job.inputs_log, job.listener = True, for_ever, str(folder / INPUTS), tell
+        job.adopt(entry)
+        log_named_files(folder / INPUTS, [*target.arguments, *loaded.spec.env.values()])
+        signal.set_wakeup_fd(-1)
+        for number in (number for number in (*END_SIGNALS, signal.SIGCHLD) if callable(signal.getsignal(number))):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return job.run(lambda: run_job(loaded, target, quiet=False, trace=None))
+
+    # Until the fork has reset the handlers, its signals would pass for the sweep's.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        return os.fork() or _exit_after(launch)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _exit_after(launch: Callable[[], int]) -> NoReturn:
+    """The fork must never return into the sweep's loop."""
+    status = 1
+    try:
+        status = launch()
+    except TflaunchError as error:
+        report_error(error)
+        status = error.status
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)

@@ -1,0 +1,94 @@
+"""Each fit's curves in the record and in `jobs`, with real TensorFlow."""
+
+import json
+
+import pytest
+
+from tests.jobs.support import listed
+from tests.support import wait_until
+
+pytestmark = pytest.mark.slow
+
+FITS = """
+import json, time
+import numpy as np, tensorflow as tf
+from tensorflow import keras
+
+def model(name):
+    made = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)], name=name)
+    made.compile("sgd", "mse", metrics=["mae"])
+    return made
+
+def slowly():
+    for _ in range(10):
+        time.sleep(0.1)
+        yield x, x[:, :1]
+
+x = np.ones((8, 2), "float32")
+batches = tf.data.Dataset.from_generator(slowly, output_signature=(tf.TensorSpec((8, 2)), tf.TensorSpec((8, 1))))
+model("starved").fit(batches, verbose=0)
+model("diverged").fit(x * np.nan, x[:, :1], verbose=0)
+history = model("fed").fit(x, x[:, :1], batch_size=2, epochs=3, validation_data=(x, x[:, :1]), verbose=0).history
+print(json.dumps(history))
+"""
+
+TRIAL = """
+import json, os, sys, time
+import keras, numpy as np
+
+class Pause(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        time.sleep(0.2 if self.epoch >= 2 and os.path.exists("slow") else 0)
+
+keras.utils.set_random_seed(0)
+x = np.random.normal(size=(64, 2)).astype("float32")
+histories = []
+for epochs in (1, 4):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(float(sys.argv[1])), "mse")
+    histories.append(model.fit(x, x[:, :1], batch_size=1, epochs=epochs, verbose=0, callbacks=[Pause()]).history["loss"])
+json.dump(histories, open("histories.json", "w"))
+"""
+
+
+@pytest.mark.versions(sample=True)
+def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu):
+    cpu.write("fits.py", FITS)
+    finished = cpu.tflaunch("run", "--report", "out", "--trace", "trace", "fits.py")
+    assert finished.returncode == 0, finished.stderr
+    history, record = json.loads(finished.stdout), json.loads((cpu.dir / "out/run.json").read_text())
+    starved, diverged, fed = record["fits"]
+    assert {name: [epoch["metrics"][name] for epoch in fed["epochs"]] for name in history} == history
+    assert record["metrics"] == {name: values[-1] for name, values in history.items()}
+    assert diverged["epochs"][0]["metrics"]["loss"] is None
+    # A busy machine can only make the steps slower.
+    assert 0 < starved["epochs"][0]["steps_per_second"] < 20
+    assert (0.2 < starved["input_wait"] <= 1, fed["input_wait"]) == (True, None)
+    assert (cpu.dir / "out/report.html").read_text().count("loss by epoch") == 3
+
+
+def test_a_stopped_trial_resumes_and_its_record_has_the_whole_curve(cpu):
+    cpu.write("t.py", TRIAL)
+    cpu.write("slow", "")
+    command = "sweep", "--name", "t", "--set", "checkpoint.dir=ck", "--over", "lr=0.001", "--json", "t.py", "{lr}"
+    first = cpu.start(*command)
+    job = wait_until(lambda: (job := listed(cpu).get("t.0", {})).get("epoch") == 3 and job, timeout=180)
+    assert job["epochs"] == 4 and job["loss"] > 0
+    cpu.tflaunch("stop", "t", check=True)
+    assert json.loads(first.stdout.read())[0]["state"] == "stopped"
+
+    (cpu.dir / "slow").unlink()
+    again = cpu.tflaunch(*command)
+    assert again.returncode == 0, again.stderr
+    assert "1 resumed from their checkpoints" in again.stderr
+    histories = json.loads((cpu.dir / "histories.json").read_text())
+    fits = json.loads((cpu.dir / "sweeps/t/trial-0/run.json").read_text())["fits"]
+    assert [[epoch["metrics"]["loss"] for epoch in fit["epochs"]] for fit in fits] == histories
+    assert all(epoch["steps_per_second"] for epoch in fits[1]["epochs"][:2])
+    assert [[resume["epochs"] for resume in fit["resumes"]] for fit in fits] == [[1], [2]]
+    assert json.loads(again.stdout)[0]["metrics"] == {"loss": histories[1][-1]}
+    assert 'class="resume"' in (cpu.dir / "sweeps/t/trial-0/report.html").read_text()
+    assert "1 skipped" in cpu.tflaunch(*command, check=True).stderr

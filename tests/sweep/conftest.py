@@ -1,0 +1,1 @@
+from tests.jobs.conftest import two  # noqa: F401

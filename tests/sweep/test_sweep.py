@@ -1,0 +1,226 @@
+"""`tflaunch sweep` on the simulated driver, with plain Python programs as trials."""
+
+import csv
+import json
+import os
+import pty
+import signal
+
+import pytest
+
+from tests.jobs.support import is_alive, listed
+from tests.simulator import card
+from tests.support import wait_until
+
+# Notes its value, GPU and pid. It waits while there is a file `hold-VALUE`, and fails if there is a `fail-VALUE`.
+TRIAL = """
+import json, os, signal, sys, time
+value, uuids = sys.argv[1], json.loads(os.environ["TFLAUNCH_PLAN"])["uuids"]
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+with open("started", "a") as started:
+    print(value, ",".join(uuid[-1] for uuid in uuids) or "cpu", os.getpid(), file=started)
+while os.path.exists("hold-" + value):
+    time.sleep(0.02)
+sys.exit("it broke" if os.path.exists("fail-" + value) else 0)
+"""
+
+
+def started(m, count=0):
+    """The value, GPU and pid of each trial so far, once there are `count`."""
+
+    def lines():
+        return (m.dir / "started").read_text().splitlines() if (m.dir / "started").exists() else []
+
+    wait_until(lambda: len(lines()) >= count)
+    return [tuple(line.split()) for line in lines()]
+
+
+def prepare(m, hold="", spec=""):
+    m.write("t.py", TRIAL)
+    m.write("devices.yaml", spec)
+    for value in hold:
+        m.write(f"hold-{value}", "")
+
+
+def results(m, key="state"):
+    return [result[key] for result in json.loads((m.dir / "sweeps/t/results.json").read_text())]
+
+
+def sweep(m, *options, over="x=a,b"):
+    return m.tflaunch("sweep", "--over", over, *options, "t.py", "{x}")
+
+
+def test_a_thousand_trials_have_a_card_each_and_one_waiting_process(two):
+    prepare(two, hold="0123")
+    running = two.start("sweep", "--over", f"x={','.join(map(str, range(1000)))}", "t.py", "{x}")
+    assert sorted(trial[:2] for trial in started(two, 2)) == [("0", "0"), ("1", "1")]
+    jobs = wait_until(lambda: (jobs := list(listed(two).values()))[-1]["state"] == "waiting" and jobs)
+    assert [job["command"][1] for job in jobs] == ["0", "1", "{x}", "2"]
+    assert jobs[2]["reason"] == "997 more trials to start"
+    with open(f"/proc/{running.pid}/task/{running.pid}/children") as children:
+        assert len(children.read().split()) == 3
+
+    (two.dir / "hold-1").unlink()
+    assert started(two, 3)[2][:2] == ("2", "1")
+    two.tflaunch("stop", jobs[0]["name"], check=True)
+    assert started(two, 4)[3][:2] == ("3", "0")
+    assert "saved" in two.tflaunch("logs", jobs[0]["name"]).stdout
+    running.kill()
+    wait_until(lambda: not any(is_alive(pid) for *_, pid in started(two)))
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "gpus"),
+    [
+        ("memory: {limit: 50%}", [], "0011"),
+        ("{gpus: [1], memory: {limit: 50%}}", [], "11"),
+        ("memory: {limit: 1GiB}", ["--parallel", "3"], "001"),
+        ("gpus: none", [], ["cpu"]),
+    ],
+)
+def test_the_limit_or_parallel_decides_how_many_run(two, spec, options, gpus):
+    prepare(two, hold="abcde", spec=spec)
+    running = two.start("sweep", "--over", "x=a,b,c,d,e", *options, "t.py", "{x}")
+    assert sorted(gpu for _, gpu, _ in started(two, len(gpus))) == list(gpus)
+    if not options and gpus != ["cpu"]:
+        wait_until(lambda: any(job["state"] == "waiting" for job in listed(two).values()))
+    assert sum(job["state"] == "running" for job in listed(two).values()) == 1 + len(gpus)
+    running.terminate()
+    assert running.wait() == 128 + signal.SIGTERM
+    assert results(two) == ["stopped"] * len(gpus) + ["not started"] * (5 - len(gpus))
+
+
+def test_cards_of_other_programs_are_left_alone_unless_there_is_no_other(machine):
+    for cards, gpu in (([card(0, used=70000), card(1)], "1"), ([card(0, used=5000)], "0")):
+        prepare(m := machine(cards))
+        finished = sweep(m)
+        assert [trial[1] for trial in started(m)] == [gpu, gpu]
+        assert finished.stderr.count("warning: GPU 0") == (gpu == "0")
+
+
+def test_values_are_text_and_one_failure_fails_the_sweep(cpu):
+    cpu.write("t.py", "import sys; print(sys.argv[1:]); sys.exit(sys.argv[1] == '--a=-1' and 'it broke')")
+    values = ["$(touch x); 'a\" b'", "-1", "1,2\n<i>", ""]
+    finished = cpu.tflaunch("sweep", "--over", f"state={json.dumps(values)}", "--csv", "t.py", "--a={state}")
+    assert finished.returncode == 1
+    assert "failed after" in finished.stderr and "  it broke" in finished.stderr
+    rows = list(csv.DictReader(finished.stdout.splitlines(keepends=True)))
+    assert [(row["value:state"], row["status"]) for row in rows] == list(zip(values, "0100", strict=True))
+    assert (cpu.dir / "sweeps/t/results.csv").read_text() == finished.stdout
+    assert "<i>" not in (cpu.dir / "sweeps/t/sweep.html").read_text()
+    for number, value in enumerate(values):
+        folder = cpu.dir / f"sweeps/t/trial-{number}"
+        assert str([f"--a={value}"]) in (folder / "log").read_text()
+        assert json.loads((folder / "run.json").read_text())["trial"] == {"number": number, "values": {"state": value}}
+        assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_ctrl_c_at_a_terminal_stops_the_trials_and_the_same_command_runs_the_rest(two):
+    prepare(two, hold="bc")
+    screen, terminal = pty.openpty()
+    running = two.start("sweep", "--over", "x=a,b,c,d", "t.py", "{x}", stderr=terminal, env={"TERM": "xterm"})
+    os.close(terminal)
+    shown = b""
+    while b"2 running" not in shown.partition(b"1 succeeded")[2] or b"waiting" not in shown:
+        shown += os.read(screen, 4096)
+    started(two, 3)
+    running.send_signal(signal.SIGINT)
+    with pytest.raises(OSError):
+        while os.read(screen, 4096):
+            pass
+    os.close(screen)
+    assert running.wait() == -signal.SIGINT
+    # The trials caught SIGTERM and ended with 0.
+    assert (results(two), results(two, "status")) == (
+        ["succeeded", "stopped", "stopped", "not started"],
+        [0, 0, 0, None],
+    )
+
+    for value in "bc":
+        (two.dir / f"hold-{value}").unlink()
+    again = sweep(two, over="x=a,b,c,d")
+    assert again.returncode == 0
+    assert "1 skipped, as they have succeeded\n  2 started again" in again.stderr
+    assert sorted(value for value, *_ in started(two)[3:]) == ["b", "c", "d"]
+
+
+def test_every_kind_of_change_is_refused_until_the_user_chooses(cpu):
+    prepare(cpu)
+    files = {
+        "t.py": f"import helper, json; json.load(open('config.json')); open('out.txt', 'a').write('.')\n{TRIAL}",
+        "../elsewhere/helper.py": "RATE = 1",
+        "config.json": "{}",
+        "run.sh": 'python t.py "$@"',
+        "devices.yaml": "env: {PYTHONPATH: ../elsewhere}",
+    }
+    for name, text in {**files, "out.txt": "", "fail-b": ""}.items():
+        cpu.write(name, text)
+
+    def run(*options, over="x=a,b", more=()):
+        return cpu.tflaunch(
+            "sweep", "--name", "t", "--over", over, *options, "--", "sh", "run.sh", "{x}", "out.txt", *more
+        )
+
+    assert run().returncode == 1
+    for name, text in files.items():
+        cpu.write(name, text + ("\nruntime: {seed: 1}" if name == "devices.yaml" else "\n"))
+        refused = run()
+        assert (refused.returncode, refused.stdout) == (78, "")
+        assert f"a change to {name.replace('devices.yaml', 'the spec')}\n" in refused.stderr
+        assert "--fresh" in refused.stderr and "--resume" in refused.stderr
+        cpu.write(name, text)
+    assert "a change to the command" in run(more=["more"]).stderr
+    assert "trial 0 would have other values" in run("--resume", over="x=c,a,b").stderr
+    assert len(started(cpu)) == 2
+
+    cpu.write("unrelated.py", "")
+    (cpu.dir / "fail-b").unlink()
+    assert run("--parallel", "2").returncode == 0
+    assert run("--resume", over="x=a,b,c").returncode == 0
+    assert results(cpu, "outdated") == [False] * 3
+    cpu.write("config.json", "[]")
+    assert "succeeded *" in run("--resume", over="x=a,b,c,d").stdout
+    assert run(over="x=a,b,c,d").returncode == 0
+    assert results(cpu, "outdated") == [True, True, True, False]
+    cpu.write("sweeps/t/trial-3/mine", "")
+    assert run("--fresh", over="x=b").returncode == 0
+    assert "".join(value for value, *_ in started(cpu)) == "abbcdb"
+    assert sorted(path.name for path in cpu.dir.glob("sweeps/t/trial-[1-3]/*")) == ["mine"]
+
+
+def test_a_detached_sweep_has_its_folder_to_itself_and_notices_an_edit_while_it_runs(cpu):
+    prepare(cpu, hold="a")
+    assert sweep(cpu, "--detach", "--name", "t").stdout == "t\n"
+    started(cpu, 1)
+    assert sweep(cpu, "--fresh").returncode == 75
+    cpu.write("t.py", TRIAL + "# edited")
+    (cpu.dir / "hold-a").unlink()
+    assert "t.py changed during the sweep, after trial 0 started" in cpu.tflaunch("logs", "-f", "t").stdout
+    assert results(cpu, "outdated") == [True, False]
+    assert sweep(cpu).returncode == 78
+
+
+def test_a_fix_needs_no_flag_if_every_trial_has_failed(cpu):
+    cpu.write("t.py", "raise ValueError")
+    assert sweep(cpu).returncode == 1
+    prepare(cpu)
+    assert sweep(cpu).returncode == 0
+
+
+def test_a_sweep_that_cannot_run_says_why_once(two):
+    prepare(two)
+    two.write("other.json", '{"version": 1, "gpus": []}')
+    huge = [word for name in "abcdefghij" for word in ("--over", f"{name}=0,1,2,3,4,5,6,7,8,9")]
+    for arguments, status, said in [
+        ("t.py {x}", 2, "Give the values"),
+        ("--over x=1 t.py {y} {x}", 78, "no values for {y}"),
+        ("--over x=1 --over y=2 t.py {x}", 78, "y is never used"),
+        ("--over x=1 --over x=2 t.py {x}", 78, "given twice"),
+        ("--over x=t,missing {x}.py", 127, "missing.py: no such file"),
+        (" ".join([*huge, "t.py"]), 78, "at most 10,000"),
+        ("--over x=1,2 --gpus count=3 t.py {x}", 69, "needs 3 GPUs"),
+        ("--over x=1,2 --set report.expect=other.json t.py {x}", 69, "this machine differs"),
+    ]:
+        refused = two.tflaunch("sweep", *arguments.split())
+        assert (refused.returncode, refused.stderr.count(said)) == (status, 1), refused.stderr
+    assert started(two) == []
