@@ -54,7 +54,7 @@ json.dump(histories, open("histories.json", "w"))
 """
 
 
-@pytest.mark.versions(sample=True)
+@pytest.mark.versions
 def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu):
     cpu.write("fits.py", FITS)
     finished = cpu.tflaunch("run", "--report", "out", "--trace", "trace", "fits.py")

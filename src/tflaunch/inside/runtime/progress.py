@@ -113,7 +113,7 @@ def _numbers(logs: Mapping[str, Any]) -> dict[str, float | None]:
     for name, value in logs.items():
         if isinstance(value, Mapping):
             found.update(_numbers(value))
-        elif not getattr(value, "shape", ()) and not isinstance(value, (str, bytes)):
+        elif len(getattr(value, "shape", ())) == 0 and not isinstance(value, (str, bytes)):
             with contextlib.suppress(TypeError, ValueError):
                 found[str(name)] = float(value) if math.isfinite(float(value)) else None
     return dict(list(found.items())[:MAX_METRICS])
