@@ -55,9 +55,9 @@ json.dump(histories, open("histories.json", "w"))
 
 
 @pytest.mark.versions
-def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu):
+def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu, release):
     cpu.write("fits.py", FITS)
-    finished = cpu.tflaunch("run", "--report", "out", "--trace", "trace", "fits.py")
+    finished = cpu.tflaunch("run", "--report", "out", "fits.py")
     assert finished.returncode == 0, finished.stderr
     history, record = json.loads(finished.stdout), json.loads((cpu.dir / "out/run.json").read_text())
     starved, diverged, fed = record["fits"]
@@ -66,7 +66,9 @@ def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu):
     assert diverged["epochs"][0]["metrics"]["loss"] is None
     # A busy machine can only make the steps slower.
     assert 0 < starved["epochs"][0]["steps_per_second"] < 20
-    assert (0.2 < starved["input_wait"] <= 1, fed["input_wait"]) == (True, None)
+    wait = starved["epochs"][0]["input_wait"]
+    # Older releases fetch the batch inside the step's graph.
+    assert (wait is None and release.environment) or 0.2 < wait <= 1
     assert (cpu.dir / "out/report.html").read_text().count("loss by epoch") == 3
 
 

@@ -200,6 +200,15 @@ def test_a_detached_sweep_has_its_folder_to_itself_and_notices_an_edit_while_it_
     assert sweep(cpu).returncode == 78
 
 
+def test_a_file_that_trials_read_and_replace_is_no_input(cpu):
+    cpu.write("best", "")
+    cpu.write(
+        "t.py", "import os; best = open('best').read(); open('new', 'w').write(best + '.'); os.replace('new', 'best')"
+    )
+    assert "changed" not in sweep(cpu).stderr
+    assert "2 skipped" in sweep(cpu).stderr
+
+
 def test_a_fix_needs_no_flag_if_every_trial_has_failed(cpu):
     cpu.write("t.py", "raise ValueError")
     assert sweep(cpu).returncode == 1

@@ -54,7 +54,7 @@ def _apply_to_keras(job: Job, keras: ModuleType, _: ModuleType | None = None) ->
 
     patches.apply(job, progress.of_training(keras.__name__))
     _apply_plan_to_keras(job, keras)
-    patches.apply(job, progress.of_every_fit(keras.__name__))
+    patches.apply(job, progress.of_every_fit(keras.__name__), *[progress.INPUT_WAIT] * ("tensorflow" in sys.modules))
 
 
 def _apply_plan_to_keras(job: Job, keras: ModuleType) -> None:

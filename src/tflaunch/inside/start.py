@@ -43,7 +43,7 @@ def adopt(plan: Handoff, job: Job = JOB) -> None:
         if plan.inputs_log:
             from tflaunch.inside.runtime import inputs
 
-            inputs.watch(plan.inputs_log)
+            inputs.watch(plan.inputs_log, plan.checkpoint_dir)
     visibility.adopt_inherited(job)
     seeds.install(job)
     job.imports.around("tensorflow", _prepare_for_tensorflow, job)

@@ -46,6 +46,8 @@ class Epoch(Struct, frozen=True):
     epoch: int
     metrics: Metrics
     steps_per_second: float | None = None
+    # The share of the steps' time that went to fetching batches.
+    input_wait: float | None = None
 
 
 class Resume(Struct, frozen=True, order=True):
@@ -65,7 +67,6 @@ class FitRecord(Struct, frozen=True, kw_only=True):
     model: str
     epochs: tuple[Epoch, ...] = ()
     resumes: tuple[Resume, ...] = ()
-    input_wait: float | None = None
 
     def curve(self, metric: str) -> list[tuple[int, float | None]]:
         return [(each.epoch, each.metrics[metric]) for each in self.epochs if metric in each.metrics]

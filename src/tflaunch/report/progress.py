@@ -30,7 +30,6 @@ class _Event(Struct, frozen=True):
     epoch: Epoch | None = None
     restored: tuple[Epoch, ...] = ()
     resume: Resume | None = None
-    input_wait: float | None = None
 
 
 def read_latest(folder: Path) -> Latest:
@@ -67,8 +66,6 @@ def _fit_from(events: Sequence[_Event], earlier: Sequence[FitRecord]) -> FitReco
             resumes = [each for each in before.resumes if each < event.resume]
             restored = tuple(known.get(epoch.epoch, epoch) for epoch in event.restored)
             fit = replace(fit, epochs=restored, resumes=(*resumes, event.resume))
-        if event.input_wait is not None:
-            fit = replace(fit, input_wait=event.input_wait)
     epochs = [*fit.epochs, *(event.epoch for event in events if event.epoch)]
     stride = len(epochs) // (MAX_EPOCHS + 1) + 1
     return replace(fit, epochs=tuple(epochs[::-stride][::-1]))

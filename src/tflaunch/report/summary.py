@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 import signal
+import statistics
 
 from tflaunch.report.model import CardRecord, FitRecord, RunRecord
 
@@ -68,12 +69,12 @@ def card_figures(gpu: CardRecord) -> dict[str, str]:
 
 
 def fit_figures(fit: FitRecord) -> dict[str, str]:
-    speeds = sorted(epoch.steps_per_second for epoch in fit.epochs if epoch.steps_per_second)
-    waiting = "not measured; use --trace" if fit.input_wait is None else f"{fit.input_wait:.0%} of the traced steps"
+    speeds = [epoch.steps_per_second for epoch in fit.epochs if epoch.steps_per_second]
+    waits = [epoch.input_wait for epoch in fit.epochs if epoch.input_wait is not None]
     figures = {
         "Epochs": str(fit.epochs[-1].epoch) if fit.epochs else "none finished",
-        "Steps a second": f"{speeds[len(speeds) // 2]:.4g}" if speeds else "unknown",
-        "Waiting for input": waiting,
+        "Steps a second": f"{statistics.median(speeds):.4g}" if speeds else "unknown",
+        "Waiting for input": f"{statistics.median(waits):.0%} of the time" if waits else "unknown",
     }
     stops = [
         f"at step {each.steps} of epoch {each.epochs + 1}" if each.steps else f"after epoch {each.epochs}"

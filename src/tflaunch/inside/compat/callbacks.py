@@ -1,4 +1,4 @@
-"""The callback events that progress is read from. Keras 2 and Keras 3 have the same ones."""
+"""What progress is read from: the callback events, which Keras 2 and Keras 3 share, and the fetching of a batch."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ import functools
 from tflaunch.inside.compat.target import Target
 
 PARAMETERS = {"train": "self logs", "epoch": "self epoch logs", "train_batch": "self batch logs"}
+FETCHES = tuple(
+    Target(f"tensorflow.python.data.ops.iterator_ops:OwnedIterator.{name}", parameters="self")
+    for name in ("__next__", "get_next_as_optional")
+)
 
 
 @functools.lru_cache(maxsize=None)

@@ -8,12 +8,13 @@ import json
 import math
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tflaunch.inside.compat.callbacks import event
+from tflaunch.inside.compat.callbacks import FETCHES, event
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
 from tflaunch.protocol.messages import debug
@@ -27,7 +28,8 @@ MAX_METRICS = 64
 class _Fits:
     def __init__(self) -> None:
         self.by_callbacks: weakref.WeakKeyDictionary[object, _Fit] = weakref.WeakKeyDictionary()
-        self.latest_id: str | None = None
+        # By thread: the fit whose step is running.
+        self.stepping: dict[int, _Fit] = {}
 
 
 class _Fit:
@@ -49,6 +51,8 @@ class _Fit:
         # The step's number and the time, as the epoch's first and latest steps ended.
         self._first: tuple[int, float] | None = None
         self._last = (0, 0.0)
+        # The time spent fetching batches since the first step: in all, and as the latest step ended.
+        self.fetching_s = self._fetched_s = 0.0
 
     def begin_step(self, step: int) -> None:
         if not self._has_begun:
@@ -56,7 +60,9 @@ class _Fit:
 
     def end_step(self, step: int, logs: Mapping[str, Any] | None) -> None:
         self._last = step, time.monotonic()
-        self._first = self._first or self._last
+        if not self._first:
+            self._first, self.fetching_s = self._last, 0.0
+        self._fetched_s = self.fetching_s
         if self._last[1] >= self._next_loss_at:
             self._next_loss_at = self._last[1] + LOSS_EVERY_S
             self._write_latest(_numbers({"loss": (logs or {}).get("loss")}).get("loss"))
@@ -66,10 +72,10 @@ class _Fit:
         # The first step traces the function and validation follows the last, so neither is timed.
         first = self._first or self._last
         steps, seconds = self._last[0] - first[0], self._last[1] - first[1]
-        speed = float(steps / seconds) if steps > 0 and seconds > 0 else None
-        _append(
-            self._folder, self.id, epoch={"epoch": self._epoch, "metrics": self._metrics, "steps_per_second": speed}
-        )
+        epoch: dict[str, object] = {"epoch": self._epoch, "metrics": self._metrics}
+        if steps > 0 and seconds > 0:
+            epoch.update(steps_per_second=float(steps / seconds), input_wait=self._fetched_s / seconds or None)
+        _append(self._folder, self.id, epoch=epoch)
         self._write_latest(self._metrics.get("loss"))
 
     def end(self) -> None:
@@ -126,12 +132,6 @@ def _append(folder: str, fit: str, **fields: object) -> None:
             log.write(json.dumps({"fit": fit, **fields}).encode() + b"\n")
 
 
-def note_input_wait(job: Job, share: float) -> None:
-    """For the fit that is running."""
-    if job.plan.progress_dir and (fit := job.state(_Fits).latest_id):
-        _append(job.plan.progress_dir, fit, input_wait=share)
-
-
 @contextlib.contextmanager
 def _never_failing() -> Iterator[None]:
     try:
@@ -143,11 +143,8 @@ def _never_failing() -> Iterator[None]:
 def _begin(package: str, job: Job, deliver: Callable[..., object], callbacks: object, logs: object) -> object:
     with _never_failing():
         assert job.plan.progress_dir
-        fits = job.state(_Fits)
-        fit = fits.by_callbacks[callbacks] = _Fit(
-            job.plan.progress_dir, callbacks, sys.modules[package].callbacks.History
-        )
-        fits.latest_id = fit.id
+        history_class = sys.modules[package].callbacks.History
+        job.state(_Fits).by_callbacks[callbacks] = _Fit(job.plan.progress_dir, callbacks, history_class)
     return deliver(callbacks, logs)
 
 
@@ -162,6 +159,42 @@ def _after(tell: Callable[..., None]) -> Callable[..., object]:
     return handler
 
 
+def _begin_step(job: Job, deliver: Callable[..., object], callbacks: object, step: int, logs: object) -> object:
+    returned, fits = deliver(callbacks, step, logs), job.state(_Fits)
+    with _never_failing():
+        if fit := fits.by_callbacks.get(callbacks):
+            fit.begin_step(step)
+            fits.stepping[threading.get_ident()] = fit
+    return returned
+
+
+def _end_step(job: Job, deliver: Callable[..., object], callbacks: object, step: int, logs: Any) -> object:
+    with _never_failing():
+        fits = job.state(_Fits)
+        fits.stepping.pop(threading.get_ident(), None)
+        if fit := fits.by_callbacks.get(callbacks):
+            fit.end_step(step, logs)
+    return deliver(callbacks, step, logs)
+
+
+def _fetch(job: Job, fetch: Callable[[object], object], iterator: object) -> object:
+    """Where the fetch is part of the step's graph, this runs only as that is traced, and the wait stays unknown."""
+    start, batch = time.monotonic(), fetch(iterator)
+    fit = job.state(_Fits).stepping.get(threading.get_ident())
+    if fit and sys.modules["tensorflow"].executing_eagerly():
+        fit.fetching_s += time.monotonic() - start
+    return batch
+
+
+# Only a report shows it, and for a report the launcher has made the file.
+INPUT_WAIT = Feature(
+    "the record of `fit`'s wait for input",
+    lambda plan: plan.progress_dir and os.path.exists(os.path.join(plan.progress_dir, FITS)),
+    tuple(Patch(target, _fetch) for target in FETCHES),
+    required=lambda plan: False,
+)
+
+
 def _feature(*patches: Patch) -> Feature:
     return Feature("the record of `fit`'s progress", lambda plan: plan.progress_dir, patches, required=lambda _: False)
 
@@ -170,8 +203,8 @@ def _feature(*patches: Patch) -> Feature:
 def of_training(package: str) -> Feature:
     """Apply this before the checkpoints' patches, so that it doesn't see the steps that a resume skips."""
     return _feature(
-        Patch(event(package, "train_batch", "begin"), _after(lambda fit, step, _: fit.begin_step(step))),
-        Patch(event(package, "train_batch", "end"), _after(_Fit.end_step)),
+        Patch(event(package, "train_batch", "begin"), _begin_step),
+        Patch(event(package, "train_batch", "end"), _end_step),
         Patch(event(package, "epoch", "end"), _after(lambda fit, _, logs: fit.end_epoch(logs))),
     )
 

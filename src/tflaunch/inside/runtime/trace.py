@@ -10,7 +10,6 @@ import atexit
 import collections
 import contextlib
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +21,6 @@ from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.protocols import Context
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
-from tflaunch.inside.runtime import progress
 
 WARM_UP_STEPS = 2
 TRACED_STEPS = 5
@@ -97,8 +95,6 @@ def _stop(job: Job, keep: bool = True) -> None:
             lines = [f"{ms:9.3f} ms  {count:5d} x  {kind}" for kind, count, ms in cpu_operations(profile.read_bytes())]
             (folder / "cpu-operations.txt").write_text("".join(f"{line}\n" for line in lines))
             listed = "".join(f"\n{line}" for line in lines[:LISTED_OPERATIONS]) or " none"
-            if profiling.steps > WARM_UP_STEPS and (share := input_wait(profile.read_bytes())) is not None:
-                progress.note_input_wait(job, share)
             job.notice(f"open the trace with `xprof --logdir {folder}`; operations on the CPU:{listed}")
 
 
@@ -126,24 +122,6 @@ def cpu_operations(profile: bytes) -> list[tuple[str, int, float]]:
             eager[kind].append(milliseconds)
     totals = [(kind, len(times), sum(times)) for kind, times in {**eager, **in_graphs}.items()]
     return sorted(totals, key=lambda total: -total[2])
-
-
-def input_wait(profile: bytes) -> float | None:
-    """The share of the traced steps' time in which an iterator was being asked for a batch."""
-    steps, waits = [], []
-    planes = compat.PROFILE_FORMAT.get().FromString(profile).planes
-    for plane, line in [(each, part) for each in planes if each.name == "/host:CPU" for part in each.lines]:
-        for event in line.events:
-            name, start = plane.event_metadata[event.metadata_id].name, line.timestamp_ns * 1000 + event.offset_ps
-            if re.fullmatch(r"train( \d+)?", name):
-                steps.append((start, start + event.duration_ps))
-            elif re.search(r":IteratorGetNext(AsOptional|Sync)?$", name):
-                waits.append((start, start + event.duration_ps))
-    waited = counted_until = 0
-    for start, end in sorted(waits):  # Replicas wait at the same time, which counts once.
-        waited += sum(max(0, min(end, last) - max(start, counted_until, first)) for first, last in steps)
-        counted_until = max(counted_until, end)
-    return round(waited / sum(last - first for first, last in steps), 3) if steps and waits else None
 
 
 def _is_operation(kind: str) -> bool:
