@@ -49,7 +49,8 @@ histories = []
 for epochs in (1, 4):
     model = keras.Sequential([keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(float(sys.argv[1])), "mse")
-    histories.append(model.fit(x, x[:, :1], batch_size=1, epochs=epochs, verbose=0, callbacks=[Pause()]).history["loss"])
+    fit = model.fit(x, x[:, :1], batch_size=1, epochs=epochs, verbose=0, callbacks=[Pause()])
+    histories.append(fit.history["loss"])
 json.dump(histories, open("histories.json", "w"))
 """
 
