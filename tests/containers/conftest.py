@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from tests import simulator
+from tests.containers.cdi_engines import NewerDocker, Podman
 from tests.containers.cluster import Cluster
 from tests.containers.engine import HOME, Engine
 from tests.containers.jobs import CPU_IMAGE, GPU_IMAGE, Box
 from tests.containers.kubelet import RealCluster
-from tests.containers.podman import Podman
 from tests.containers.sandbox import own_cgroups
 from tests.namespaces import require
 from tests.support import ROOT, wait_until
@@ -88,11 +88,11 @@ def real_node(engine, tmp_path_factory):
     yield from running(RealCluster(tmp_path_factory.mktemp("node"), engine))
 
 
-@pytest.fixture(scope="module")
-def podman(engine, tmp_path_factory):
+@pytest.fixture(scope="module", params=[Podman, pytest.param(NewerDocker, marks=pytest.mark.full)])
+def cdi_engine(request, engine, tmp_path_factory):
     need("podman", "tini", "tini-static")
     require("cpuset" in own_cgroups(), "cgroup v1")
-    yield from running(Podman(tmp_path_factory.mktemp("podman"), engine))
+    yield from running(request.param(tmp_path_factory.mktemp("cdi"), engine))
 
 
 @pytest.fixture

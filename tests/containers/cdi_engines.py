@@ -1,10 +1,11 @@
-"""Podman behind its Docker-compatible socket, with a CDI spec for the simulated driver and the CPU image."""
+"""Podman, and a Docker engine that has only CDI. Each has the CPU image, and a CDI spec for the simulated driver."""
 
 import json
 import shutil
 from pathlib import Path
 
 from tests import simulator
+from tests.containers.engine import BASE, CLIENT
 from tests.containers.jobs import CPU_IMAGE
 from tests.containers.sandbox import Sandbox
 from tests.support import wait_until
@@ -29,6 +30,12 @@ conmon_path = ["{prefix}/bin/conmon"]
 helper_binaries_dir = ["{prefix}/libexec/podman", "{prefix}/lib/podman"]
 runtimes = {{runc = ["{prefix}/bin/runc"]}}
 """
+GET_DOCKER = f"""
+FROM {BASE} AS download
+RUN apt-get update && apt-get download docker.io && dpkg --extract docker.io_*.deb /package
+FROM scratch
+COPY --from=download /package/ /
+"""
 STORAGE = '[storage]\ndriver = "overlay"\ngraphroot = "/var/lib/containers"\nrunroot = "/run/containers"\n'
 
 
@@ -48,8 +55,10 @@ def cdi_spec(driver, by_uuid=True):
     return json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices, "containerEdits": edits})
 
 
-class Podman(Sandbox):
-    ADDRESS = "unix:///run/podman.sock"
+class CdiEngine(Sandbox):
+    """`engine` is the tests' Docker engine, which has the image and the driver."""
+
+    ADDRESS = "unix:///run/engine.sock"
 
     def __init__(self, folder, engine):
         super().__init__(folder)
@@ -57,26 +66,38 @@ class Podman(Sandbox):
 
     def start(self):
         super().start()
+        self.list_cards()
+        self._serve_socket()
+        wait_until(lambda: self.docker("version", check=False).returncode == 0)
+        with self.engine.saved(CPU_IMAGE) as archive:
+            self.docker("load", stdin=archive)
+
+    def docker(self, *arguments, **options):
+        return self.run(CLIENT, f"--host={self.ADDRESS}", f"--config={self.folder}", *arguments, **options)
+
+    def list_cards(self, **options):
+        self.write("/etc/cdi/nvidia.json", cdi_spec(self.engine.hook_folder, **options))
+
+
+class Podman(CdiEngine):
+    def _serve_socket(self):
         prefix = Path(shutil.which("podman")).resolve().parent.parent
         self.write("/etc/containers/containers.conf", CONFIG.format(prefix=prefix, tini=shutil.which("tini-static")))
         self.write("/etc/containers/storage.conf", STORAGE)
         self.write("/etc/containers/policy.json", json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
-        self.list_cards()
-        with self.engine.saved(CPU_IMAGE) as archive:
-            self.podman("load", stdin=archive)
-        self.serve("env", *self.variables, "podman", "system", "service", "--time=0", self.ADDRESS)
-        wait_until((self.root / "run/podman.sock").exists)
-
-    @property
-    def variables(self):
-        return [
+        variables = [
             "CONTAINERS_CONF=/etc/containers/containers.conf",
             "CONTAINERS_STORAGE_CONF=/etc/containers/storage.conf",
             f"HOME={self.folder}",
         ]
+        self.serve("env", *variables, "podman", "system", "service", "--time=0", self.ADDRESS)
 
-    def podman(self, *arguments, **options):
-        return self.run("env", *self.variables, "podman", *arguments, **options)
 
-    def list_cards(self, **options):
-        self.write("/etc/cdi/nvidia.json", cdi_spec(self.engine.hook_folder, **options))
+class NewerDocker(CdiEngine):
+    """The release of the base image's Debian, as this machine's predates CDI. It has no NVIDIA hook."""
+
+    def _serve_socket(self):
+        with self.engine.restarted(online=True):
+            self.engine.docker("build", "--network=host", f"--output={self.folder}/package", "-", input=GET_DOCKER)
+        self.write("/etc/docker/daemon.json", json.dumps({"features": {"cdi": True}, "iptables": False}))
+        self.serve(self.folder / "package/usr/sbin/dockerd", f"--host={self.ADDRESS}")

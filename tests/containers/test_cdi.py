@@ -1,4 +1,4 @@
-"""`run --image`, Compose and `doctor` on a real Podman, through CDI. The driver is simulated."""
+"""`run --image`, Compose and `doctor` on real engines that have only CDI. The driver is simulated."""
 
 import json
 import re
@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
+from tests.containers.cdi_engines import Podman, cdi_spec
 from tests.containers.jobs import CPU_IMAGE, PROBE, printed
-from tests.containers.podman import cdi_spec
 
 CARDS = ("--", "cat", "/etc/fakegpu-host.txt")
 # Without --python the image's own tflaunch runs the job; with it, the image is used as one that has none.
@@ -15,14 +15,14 @@ both_ways = pytest.mark.parametrize("way", [(), ("--python", "/opt/venv")], ids=
 
 
 @pytest.fixture
-def host(podman, machine):
-    """The command line of the host mixed4, on which Podman runs. Whatever a test starts must leave no container."""
+def host(cdi_engine, machine):
+    """The command line of the host mixed4, on which the engine runs. Whatever a test starts must leave no container."""
     made = machine("mixed4")
-    made.env["DOCKER_HOST"] = podman.ADDRESS
-    made.prefix = podman.inside
+    made.env["DOCKER_HOST"] = cdi_engine.ADDRESS
+    made.prefix = cdi_engine.inside
     yield made
-    podman.list_cards()
-    assert podman.podman("ps", "--all", "--quiet").stdout == ""
+    cdi_engine.list_cards()
+    assert cdi_engine.docker("ps", "--all", "--quiet").stdout == ""
 
 
 def run(host, *arguments, **options):
@@ -51,11 +51,11 @@ def test_cards_streams_and_status_are_the_jobs(host, way):
 
 
 @both_ways
-def test_a_signal_reaches_the_job(host, podman, way):
+def test_a_signal_reaches_the_job(host, cdi_engine, way):
     script = "trap 'exit 42' TERM; echo $LAUNCHER; while :; do sleep 0.1; done"
     tflaunch = f'exec tflaunch run --set env.LAUNCHER=$$ --image {CPU_IMAGE} "$@"'
     job = host.spawn("sh", "-c", tflaunch, "sh", *way, "--", "sh", "-c", script)
-    podman.run("sh", "-c", f"kill -{signal.SIGTERM} {int(job.stdout.readline())}")
+    cdi_engine.run("sh", "-c", f"kill -{signal.SIGTERM} {int(job.stdout.readline())}")
     assert job.wait(60) == 42
 
 
@@ -66,10 +66,10 @@ def test_each_worker_is_a_container_with_its_own_card(host):
     assert sorted(re.findall(r"CARD (GPU.*)", done.stdout)) == [host.uuid(2), host.uuid(3)], done.stderr
 
 
-def test_a_spec_that_has_only_indices_serves_and_one_that_lacks_the_card_is_named(host, podman):
-    podman.list_cards(by_uuid=False)
+def test_a_spec_that_has_only_indices_serves_and_one_that_lacks_the_card_is_named(host, cdi_engine):
+    cdi_engine.list_cards(by_uuid=False)
     assert cards_in(run(host, "--gpus", "device=2", *CARDS).stdout) == [host.uuid(2)]
-    podman.write("/etc/cdi/nvidia.json", cdi_spec(podman.engine.hook_folder).replace(host.uuid(2), "GPU-gone"))
+    cdi_engine.write("/etc/cdi/nvidia.json", cdi_spec(cdi_engine.engine.hook_folder).replace(host.uuid(2), "GPU-gone"))
     done = run(host, "--gpus", "device=2", *CARDS)
     assert (done.returncode, "nvidia-ctk cdi generate" in done.stderr) == (69, True), done.stderr
 
@@ -86,7 +86,7 @@ def test_a_named_volume_is_kept_and_a_variable_names_a_folder(host):
     assert outputs == ["a row\n", "a row\na row\n"]
 
 
-def test_compose_gets_the_card_through_cdi_and_the_other_form_says_so(host):
+def test_compose_gets_the_card_through_cdi_and_the_other_form_fails(host, cdi_engine):
     def up(*flags):
         host.write("devices.yaml", json.dumps({"gpus": [2], "deploy": {"image": CPU_IMAGE, "command": CARDS}}))
         assert host.tflaunch("render", "compose", "-o", "compose.yaml", *flags).returncode == 0
@@ -96,7 +96,7 @@ def test_compose_gets_the_card_through_cdi_and_the_other_form_says_so(host):
 
     output = up("--cdi")
     assert cards_in(output) == [host.uuid(2)], output
-    assert "render compose --cdi" in up()
+    assert ("render compose --cdi" if isinstance(cdi_engine, Podman) else "could not select device driver") in up()
 
 
 def test_doctor_knows_the_engine_and_its_spec(host):
@@ -104,4 +104,4 @@ def test_doctor_knows_the_engine_and_its_spec(host):
         finding["code"]: finding for finding in json.loads(host.tflaunch("doctor", "--json").stdout)["findings"]
     }
     assert (findings["cdi"]["level"], findings["engine"]["level"]) == ("ok", "ok")
-    assert "is Podman 5" in findings["engine"]["cause"]
+    assert "with --cdi" in findings["engine"]["cause"]
