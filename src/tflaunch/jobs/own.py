@@ -31,6 +31,8 @@ class OwnJob:
         # Set for a trial: where to list the files that it reads, and that it waits for GPUs however long that takes.
         self.inputs_log: str | None = None
         self.waits_for_ever = False
+        # Waits between two looks at the queue. A sweep cuts that short when one of its trials has ended.
+        self.pause: Callable[[float], object] = time.sleep
         # Hears "waiting" and "running", and before that "unlimited" if no lease limits how many such jobs run.
         self.listener: Callable[[str], None] = lambda event: None
 

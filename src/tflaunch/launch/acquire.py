@@ -148,7 +148,7 @@ def _wait_in_line(claim: _Claim, tensorflow: Build | None) -> tuple[Plan, Host]:
                 say(f"waiting{f' up to {wait - waited:.0f}s' * math.isfinite(wait)}: {busy.cause}")
                 own.current.listener("waiting")
                 next_reminder = max(FIRST_REMINDER_S, 2 * waited)
-        time.sleep(min(claim.pause, wait - waited))
+        own.current.pause(min(claim.pause, wait - waited))
         waited = time.monotonic() - started
 
 

@@ -7,9 +7,6 @@ import os
 import queue
 import re
 import resource
-import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -71,7 +68,7 @@ class Recorder:
         # Each event has its time, and is a line of readings or the job's status.
         self._events: queue.SimpleQueue[tuple[float, bytes | int]] = queue.SimpleQueue()
         self._keeper = threading.Thread(target=self._keep, daemon=True)
-        self._sampler: subprocess.Popen[bytes] | None = None
+        self._has_finished = self._sampler_has_died = False
         self._started = time.monotonic()
         self._last_reading = 0.0
         self._peak_mib: int | None = None
@@ -85,17 +82,16 @@ class Recorder:
 
     def start(self) -> None:
         self._started = time.monotonic()
-        with self._never_failing("the report"):
-            self._keeper.start()
         if self._histories:
             with self._never_failing("the cards' history"):
                 self._start_sampler()
+        with self._never_failing("the report"):
+            self._keeper.start()
 
     def finish(self, status: int, *, job_is_child: bool = True) -> None:
         if job_is_child:
             self._peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
-        if self._sampler:
-            self._sampler.kill()
+        self._has_finished = True
         self._events.put((self._elapsed(), status))
         if self._keeper.is_alive():
             self._keeper.join(FINISH_PATIENCE_S)
@@ -115,21 +111,16 @@ class Recorder:
                 say(f"warning: cannot write {what}: {getattr(error, 'strerror', None) or repr(error)}")
 
     def _start_sampler(self) -> None:
-        self._sampler = subprocess.Popen(
-            [sys.executable, "-m", sampler.__name__, *(gpu.uuid for gpu in self._plan.gpus)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            # Away from the user's modules, which `-m` would import first, and from the terminal's signals.
-            cwd="/",
-            start_new_session=True,
-        )
-        lines = self._sampler.stdout or ()
+        lines = sampler.start([gpu.uuid for gpu in self._plan.gpus])
 
         def relay() -> None:
-            for line in lines:
-                if line.startswith(b"[") and line.endswith(b"]\n"):
-                    self._events.put((self._elapsed(), line))
+            with lines:
+                for line in lines:
+                    if self._has_finished:
+                        return
+                    if line.endswith(b"\n"):
+                        self._events.put((self._elapsed(), line))
+            self._sampler_has_died = not self._has_finished
 
         threading.Thread(target=relay, daemon=True).start()
 
@@ -183,8 +174,7 @@ class Recorder:
             for history in self._histories
             for cause, when in history.faults.items()
         ]
-        stopped = self._sampler is not None and self._sampler.returncode not in (None, -signal.SIGKILL)
-        if self._histories and (stopped or seconds - self._last_reading > SILENCE_S):
+        if self._histories and (self._sampler_has_died or seconds - self._last_reading > SILENCE_S):
             notes.append(f"the driver gave no readings after {duration(self._last_reading)}")
         seen = [self._versions] if self._versions else logged_versions(self._versions_log or os.devnull)
         if len(seen) > 1:

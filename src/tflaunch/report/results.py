@@ -14,7 +14,7 @@ from tflaunch.report.model import Metrics
 from tflaunch.report.summary import duration, number
 
 State = Literal["succeeded", "failed", "stopped", "running", "not started"]
-OWN_COLUMNS = ("trial", "state", "status", "seconds", "outdated")
+OWN_COLUMNS = ("trial", "state", "status", "seconds", "outdated", "epoch")
 OUTDATED = "ran, in whole or in part, before a change to the code, command or spec"
 
 
@@ -26,6 +26,8 @@ class Result(Struct, frozen=True, kw_only=True):
     state: State = "not started"
     status: int | None = None
     seconds: float = 0.0
+    # How far its last fit got, and the metrics of the last epoch that it finished.
+    epoch: int | None = None
     metrics: Metrics = {}
     outdated: bool = False
 
@@ -56,11 +58,12 @@ def table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
             *result.values.values(),
             result.state + f" ({result.status})" * (result.state == "failed") + " *" * result.outdated,
             duration(result.seconds) if result.seconds else "",
+            *[str(result.epoch or "")] * bool(names),
             *(number(result.metrics[name]) if name in result.metrics else "" for name in names),
         ]
         for result in results
     ]
-    return headings(results, ("trial", "state", "time")), rows
+    return headings(results, ("trial", "state", "time", *["epoch"] * bool(names))), rows
 
 
 def as_csv(results: Sequence[Result]) -> str:
@@ -69,6 +72,6 @@ def as_csv(results: Sequence[Result]) -> str:
     writer.writerow(headings(results, OWN_COLUMNS))
     for each in results:
         metrics = ["nan" if (value := each.metrics.get(name, "")) is None else value for name in names]
-        own = each.state, each.status, each.seconds, str(each.outdated).lower()
+        own = each.state, each.status, each.seconds, str(each.outdated).lower(), each.epoch
         writer.writerow([each.trial, *each.values.values(), *own, *metrics])
     return text.getvalue()

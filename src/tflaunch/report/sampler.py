@@ -1,13 +1,10 @@
-"""Reads the cards while a job runs. A process of its own, so that a driver that hangs or crashes takes nothing else.
-
-Usage: sampler UUID... It prints a JSON line for each round of readings, until its parent ends.
-"""
+"""Reads the cards while a job runs. In a process of its own, a driver that hangs or crashes harms nothing."""
 
 from __future__ import annotations
 
 import os
-import sys
 import time
+from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct
@@ -40,14 +37,26 @@ def read_card(uuid: str, supervisor: int) -> Reading:
     return Reading(memory.used if memory else None, percent, job_mib)
 
 
-def main(uuids: list[str]) -> None:
-    die_with_parent()
-    supervisor = os.getppid()
-    with nvml.session():
-        while True:
-            print(msgspec.json.encode([read_card(uuid, supervisor) for uuid in uuids]).decode(), flush=True)
-            time.sleep(INTERVAL_S)
+def start(uuids: list[str]) -> BinaryIO:
+    """Fork a child that writes a JSON line for each round of readings, until the pipe is closed or this process ends.
 
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
+    A new Python would take more CPU than all the rest of a job's start.
+    """
+    supervisor = os.getpid()
+    reader, writer = os.pipe()
+    if os.fork():
+        os.close(writer)
+        return open(reader, "rb")
+    try:
+        die_with_parent()
+        os.setsid()
+        # If it hangs in the driver, it must not hold a lease, a lock or the job's output.
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {writer, nowhere}:
+            os.dup2(nowhere, descriptor)
+        with nvml.session():
+            while True:
+                os.write(writer, msgspec.json.encode([read_card(uuid, supervisor) for uuid in uuids]) + b"\n")
+                time.sleep(INTERVAL_S)
+    finally:
+        os._exit(0)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from tflaunch.protocol.errors import SpecError, TryLater
 from tflaunch.protocol.files import atomic_write, lock
+from tflaunch.protocol.ledger import CHECKPOINTS
 from tflaunch.protocol.messages import counted
 from tflaunch.report.results import Result
 from tflaunch.spec.sweep import Sweep, Trial
@@ -63,7 +64,7 @@ class SweepFolder:
         return _checkpoints_of(self.identity)
 
     def has_checkpoint(self, trial: int) -> bool:
-        return bool(self.checkpoints and any((self.checkpoints / self.of(trial).name).glob("*.ckpt")))
+        return bool(self.checkpoints and any((self.checkpoints / self.of(trial).name).glob(CHECKPOINTS)))
 
     def open(self, *, fresh: bool, resume: bool) -> None:
         """Take the folder until this process and its trials have ended, and read the results that still count."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 import signal
@@ -24,7 +23,7 @@ from tflaunch.report.results import State
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.sweep.display import Display, Started
 from tflaunch.sweep.folder import INPUTS, LOG, SweepFolder
-from tflaunch.sweep.trial_process import start_trial
+from tflaunch.sweep.trial_process import Pipe, start_trial
 
 # Without `parallel`, a small memory.limit would start thousands.
 MOST_AT_ONCE = 64
@@ -41,11 +40,10 @@ class Runner:
         self._started: dict[int, Started] = {}
         self._stops: list[Stop] = []
         self._most = loaded.spec.sweep.parallel or MOST_AT_ONCE
-        self._events, self._events_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._signals, self._signals_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._events, self._signals, self._freed = Pipe(), Pipe(), Pipe()
 
     def run(self) -> None:
-        signal.set_wakeup_fd(self._signals_end, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._signals.writer, warn_on_full_buffer=False)
         # nohup's SIGHUP stays ignored.
         caught = [number for number in END_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
         for number in (*caught, signal.SIGCHLD):
@@ -56,8 +54,9 @@ class Runner:
                 self._start(self._queue.popleft())
             own.current.note(f"{counted(len(self._queue), 'more trial')} to start" if self._queue else None)
             self._display.refresh(self._started.values())
-            select.select([self._events, self._signals], [], [], STOPPING_LOOK_S if self._stops else IDLE_LOOK_S)
-            for number in END_SIGNALS.intersection(_drain(self._signals)):
+            pause = STOPPING_LOOK_S if self._stops else IDLE_LOOK_S
+            select.select([self._events.reader, self._signals.reader], [], [], pause)
+            for number in END_SIGNALS.intersection(self._signals.read()):
                 self._stop(number)
             self._collect()
             if self._stops:
@@ -77,15 +76,17 @@ class Runner:
         started = Started(number, entry, folder / LOG, (folder / LOG).stat().st_size, resumes)
         # gpus.wait limits the wait for other jobs, and not that for the sweep's own trials.
         for_ever = bool(self._started) or not (spec.gpus and spec.gpus.wait)
-        self._started[start_trial(loaded, target, entry, folder, self._events_end, for_ever=for_ever)] = started
+        pid = start_trial(loaded, target, entry, folder, self._events, self._freed, for_ever=for_ever)
+        self._started[pid] = started
 
     def _collect(self) -> None:
         # Statuses are taken first, so that every event of a trial that has ended is read before its status.
         statuses = [os.waitpid(pid, os.WNOHANG) for pid in self._started]
-        for sender, event in map(str.split, _drain(self._events).decode().splitlines()):
+        for sender, event in map(str.split, self._events.read().decode().splitlines()):
             self._hear(self._started[int(sender)], event)
         for pid, status in statuses:
             if pid:
+                self._freed.write("")
                 self._ended(self._started.pop(pid), shell_status(os.waitstatus_to_exitcode(status)))
 
     def _hear(self, trial: Started, event: str) -> None:
@@ -95,7 +96,7 @@ class Runner:
         if event == "running":
             trial.since, before = time.monotonic(), self._folder.results[trial.number]
             earlier = {} if trial.resumes else {"seconds": 0.0, "outdated": False}
-            self._folder.save(replace(before, state="running", status=None, metrics={}, **earlier))
+            self._folder.save(replace(before, state="running", status=None, epoch=None, metrics={}, **earlier))
             self._display.started(trial)
         elif len(self._started) == 1:
             self._display.waiting(trial)
@@ -112,8 +113,9 @@ class Runner:
         state: State = "stopped" if was_stopped else "failed" if status else "succeeded"
         before = self._folder.results[trial.number]
         seconds = round(before.seconds + time.monotonic() - trial.since, 2)
-        metrics = read_latest(trial.entry.progress).metrics
-        self._folder.save(replace(before, state=state, status=status, seconds=seconds, metrics=metrics))
+        latest = read_latest(trial.entry.progress)
+        ended = replace(before, state=state, status=status, seconds=seconds)
+        self._folder.save(replace(ended, epoch=latest.epoch, metrics=latest.metrics))
         self._display.ended(trial)
 
     def _stop(self, number: int) -> None:
@@ -130,9 +132,3 @@ class Runner:
             found = look_up(pid)
             self._stops.append(Stop(trial.entry.id, found.process if found else None, trial.entry.grace))
         self._display.stopping(self._loaded.spec.deploy.grace)
-
-
-def _drain(pipe: int) -> bytes:
-    with contextlib.suppress(BlockingIOError):
-        return os.read(pipe, 1 << 16)
-    return b""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import traceback
 from collections.abc import Callable
@@ -24,13 +25,28 @@ from tflaunch.sweep.folder import INPUTS, LOG
 from tflaunch.sweep.inputs import log_named_files
 
 
-def start_trial(loaded: LoadedSpec, target: Target, entry: Entry, folder: Path, events: int, *, for_ever: bool) -> int:
-    """Returns its pid. It writes a line with that pid and each of its job's events to `events`."""
-    sweep = os.getpid()
+class Pipe:
+    """Neither end ever blocks."""
 
-    def tell(event: str) -> None:
+    def __init__(self) -> None:
+        self.reader, self.writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def write(self, line: str) -> None:
         with contextlib.suppress(OSError):
-            os.write(events, f"{os.getpid()} {event}\n".encode())
+            os.write(self.writer, f"{line}\n".encode())
+
+    def read(self, patience_s: float = 0.0) -> bytes:
+        select.select([self.reader], [], [], patience_s)
+        with contextlib.suppress(BlockingIOError):
+            return os.read(self.reader, 1 << 16)
+        return b""
+
+
+def start_trial(
+    loaded: LoadedSpec, target: Target, entry: Entry, folder: Path, events: Pipe, freed: Pipe, *, for_ever: bool
+) -> int:
+    """Returns its pid, which it writes to `events` with each event. A line in `freed` has it look for GPUs at once."""
+    sweep = os.getpid()
 
     def launch() -> int:
         # If the sweep is killed, its trials stop as they would on Ctrl-C.
@@ -39,7 +55,8 @@ def start_trial(loaded: LoadedSpec, target: Target, entry: Entry, folder: Path, 
             return 128 + signal.SIGTERM
         own.leave_terminal(folder / LOG)
         job = own.current = own.OwnJob()
-        job.is_named, job.waits_for_ever, job.inputs_log, job.listener = True, for_ever, str(folder / INPUTS), tell
+        job.is_named, job.waits_for_ever, job.inputs_log = True, for_ever, str(folder / INPUTS)
+        job.listener, job.pause = lambda event: events.write(f"{os.getpid()} {event}"), freed.read
         job.adopt(entry)
         log_named_files(folder / INPUTS, [*target.arguments, *loaded.spec.env.values()])
         signal.set_wakeup_fd(-1)
