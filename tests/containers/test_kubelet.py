@@ -10,6 +10,25 @@ from tests.containers.cluster import A100_UUIDS
 from tests.containers.jobs import AWKWARD, AWKWARD_ENV, CPU_IMAGE, ECHO, PROBE, SHARED, printed
 from tests.support import wait_until
 
+# Each step is written down by the worker that ran it. While the file `hold` is there, the second epoch is slow.
+TRAIN = """
+import json, os, pathlib, time, keras, numpy as np
+here = pathlib.Path(__file__).parent
+class Steps(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+    def on_train_batch_end(self, batch, logs=None):
+        with open(here / f"steps-{os.environ.get('JOB_COMPLETION_INDEX')}", "a") as steps:
+            print(self.epoch, batch, file=steps)
+        if self.epoch == 1 and batch >= 3 and (here / "hold").exists():
+            time.sleep(1)
+keras.utils.set_random_seed(1)
+x = np.random.normal(size=(800, 3)).astype("float32")
+model = keras.Sequential([keras.Input([3]), keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)])
+model.compile(keras.optimizers.Adam(0.01), "mse")
+model.fit(x, x[:, :1] * 2, batch_size=8, epochs=3, shuffle=False, verbose=0, callbacks=[Steps()])
+print("WEIGHTS", json.dumps([float(number) for weight in model.get_weights() for number in weight.flat]))
+"""
 TRIAL = """
 import json, os, sys
 print("TRIAL", json.dumps([sys.argv[1:], os.environ.get("NVIDIA_VISIBLE_DEVICES")]))
@@ -45,6 +64,27 @@ def apply(node, cpu):
 def pod_of(node, index):
     [name] = [pod["metadata"]["name"] for pod in node.get("pods") if pod["spec"]["hostname"] == f"train-{index}"]
     return name
+
+
+@pytest.mark.parametrize("evicted", [1, pytest.param(0, marks=pytest.mark.full)])
+def test_a_worker_is_evicted_in_mid_epoch_and_no_step_and_no_retry_is_lost(node, apply, cpu, evicted):
+    [uninterrupted] = printed("WEIGHTS", cpu.run("python", cpu.write("train.py", TRAIN)).stdout)
+    hold, steps = cpu.write("hold", ""), [cpu.dir / f"steps-{index}" for index in range(2)]
+    no_retries = {"patch": {"spec": {"backoffLimitPerIndex": 0}}}
+    spec = {"gpus": "none", "workers": 2, "checkpoint": {"dir": f"{SHARED}/checkpoints"}}
+    apply(spec, f"{SHARED}/train.py", k8s=no_retries)
+    wait_until(lambda: steps[1].exists() and "1 3\n" in steps[1].read_text(), 240)
+    node.evict(pod_of(node, evicted))
+    wait_until(lambda: any(pod["status"]["phase"] == "Failed" for pod in node.get("pods")), 120, pause=0.5)
+    assert "1 99\n" not in steps[1].read_text()
+    hold.unlink()
+
+    status, logs = node.finished_job(), node.logs()
+    assert (status["ended"], status.get("failed", 0)) == ("Complete", 0), logs
+    every_step = [f"{epoch} {batch}" for epoch in range(3) for batch in range(100)]
+    assert [file.read_text().splitlines() for file in steps] == [every_step] * 2
+    assert printed("WEIGHTS", "".join(logs)) == [pytest.approx(uninterrupted, abs=1e-4)] * 2
+    assert "tflaunch: warning" not in "".join(logs)
 
 
 def test_a_pod_gets_its_card_its_limit_and_awkward_text_as_any_user(node, apply, cpu):
