@@ -86,6 +86,14 @@ def test_a_named_volume_is_kept_and_a_variable_names_a_folder(host):
     assert outputs == ["a row\n", "a row\na row\n"]
 
 
+@pytest.mark.full
+def test_a_missing_image_and_running_out_of_memory_are_named(host):
+    missing = host.tflaunch("run", "--image", "localhost:1/absent:1", "--", "true")
+    assert (missing.returncode, "cannot be pulled" in missing.stderr) == (69, True), missing.stderr
+    large = run(host, "--set", "deploy.memory=300MiB", "--", "python", "-c", "b'x' * 2**32")
+    assert (large.returncode, "deploy.memory" in large.stderr) == (137, True), large.stderr
+
+
 def test_compose_gets_the_card_through_cdi_and_the_other_form_fails(host, cdi_engine):
     def up(*flags):
         host.write("devices.yaml", json.dumps({"gpus": [2], "deploy": {"image": CPU_IMAGE, "command": CARDS}}))

@@ -68,3 +68,11 @@ def test_an_update_never_waits_for_what_the_old_pod_holds(command, gpus, deploy,
 def test_what_would_leave_the_pod_pending_is_said(command, gpus, k8s, flags, words):
     done = command.render({"gpus": gpus, "deploy": {"k8s": k8s}}, "k8s", *flags)
     assert (done.returncode, bool(done.stderr), words in done.stderr) == (0, bool(words), True), done.stderr
+
+
+def test_the_health_check_asks_the_containers_port(command):
+    def render(**health):
+        return command.render({"gpus": 1, "deploy": {"kind": "service", "ports": ["80:8000"], "health": health}}, "k8s")
+
+    assert (render().stdout.count("port: 8000"), render().stderr) == (3, "")
+    assert "80 of `ports` is 8000" in render(port=80).stderr

@@ -52,6 +52,8 @@ def run_in_image(image: str, loaded: LoadedSpec, target: Target, *, quiet: bool,
     _warn_of_cluster(loaded)
     if job.deploy.replicas > 1:
         job.warn("deploy.replicas", "--image runs only one")
+    if job.deploy.health:
+        job.warn("deploy.health", "--image does not check it")
     for notice in dict.fromkeys(job.notices):
         say(notice)
     with engine_errors():

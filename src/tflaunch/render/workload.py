@@ -64,6 +64,11 @@ class Workload:
                 raise self.refusal(f"deploy.{key}", "only a service has this", "set `kind: service`, or remove it")
         if deploy.health and not (deploy.health.port or deploy.ports):
             raise self.refusal("deploy.health", "there is no port to check", "add `port`, or deploy.ports")
+        targets = {port.published: port.target for port in deploy.ports}
+        if deploy.health and (port := deploy.health.port) in targets and port not in targets.values():
+            self.warn(
+                "deploy.health.port", f"this is read in the container, where {port} of `ports` is {targets[port]}"
+            )
 
     def refusal(self, key: str, cause: str, fix: str) -> SpecError:
         return SpecError(f"{self.loaded.where(key)}: {cause}", fix)
