@@ -1,26 +1,14 @@
-"""The docs show real output, name every key, and link to what exists."""
+"""The docs name every key and link to what exists."""
 
 import re
 
 import pytest
 
+from tests.docs.guides import PAGES
 from tests.support import ROOT
 from tflaunch.spec.kinds import Kind
 from tflaunch.spec.model import Spec
 from tflaunch.spec.section import keys_of
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def test_the_readme_opens_with_real_output(machine):
-    spec, session = re.findall(r"```\w+\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[:2]
-    command, *shown = session.splitlines()
-    dgx = machine("dgx8")
-    dgx.write("devices.yaml", spec)
-    (dgx.dir / "app").symlink_to(ROOT / "app")
-    # As on a host, also when the tests themselves run in a container with its small /dev/shm.
-    finished = dgx.run(*command.split()[1:], env={"TFLAUNCH_GRANTED": "all"})
-    assert [line for line in (finished.stderr + finished.stdout).splitlines() if "/dev/shm" not in line] == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
