@@ -159,6 +159,8 @@ def test_ended_jobs_are_listed_with_their_status_and_forgotten_later(cpu):
     [path] = cpu.root.glob("jobs/*/entry.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"ended": 1.0}))
     os.utime(cpu.root / "jobs/cleaned", (0, 0))
+    cpu.tflaunch("run", "--name", "new", "--", "false")
     cpu.tflaunch("run", "--name", "new", "--", "tflaunch", "run", "--", "true")
+    assert [cpu.tflaunch("jobs", *flag).stdout.count("\nnew ") for flag in ([], ["--all"])] == [1, 2]
     assert [(name, job["state"]) for name, job in listed(cpu).items()] == [("new", "succeeded")]
     assert not path.exists()

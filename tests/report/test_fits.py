@@ -94,4 +94,5 @@ def test_a_stopped_trial_resumes_and_its_record_has_the_whole_curve(cpu):
     assert [[resume["epochs"] for resume in fit["resumes"]] for fit in fits] == [[1], [2]]
     assert json.loads(again.stdout)[0]["metrics"] == {"loss": histories[1][-1]}
     assert 'class="resume"' in (cpu.dir / "sweeps/t/trial-0/report.html").read_text()
+    assert list((cpu.dir / "ck").iterdir()) == []
     assert "1 skipped" in cpu.tflaunch(*command, check=True).stderr

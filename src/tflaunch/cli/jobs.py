@@ -24,12 +24,13 @@ DRIVER_PATIENCE_S = 5.0
 def command(as_json: bool, everything: bool) -> None:
     """List the jobs that run and wait on this machine, and yours that ended recently."""
     jobs = all_jobs()
-    live, ended = (
-        [job for job in jobs if job.state in LIVE_STATES],
-        [job for job in jobs if job.state not in LIVE_STATES],
-    )
+    live = [job for job in jobs if job.state in LIVE_STATES]
+    ended = [job for job in jobs if job.state not in LIVE_STATES]
     if not everything:
-        ended = [job for job in ended if job.entry and time.time() - job.entry.last_active < RECENT_S][-RECENT_JOBS:]
+        recent = [job for job in ended if job.entry and time.time() - job.entry.last_active < RECENT_S]
+        # As in `logs`, a name stands for the latest job that had it.
+        latest = {job.name: job for job in (*recent, *live) if job.entry}
+        ended = [job for job in recent if latest[job.name] is job][-RECENT_JOBS:]
     query = Query(processes=True, driver_patience_s=DRIVER_PATIENCE_S)
     host = read_host(os.environ, query) if any(job.lease for job in live) else Host(gpus=())
     rows = [describe(job, live, host) for job in (*live, *ended)]

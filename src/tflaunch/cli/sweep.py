@@ -57,7 +57,8 @@ def command(
     if not spec.sweep.over:
         raise click.UsageError("Give the values, before the script: --over lr=0.1,0.01. Or put `sweep` in the spec.")
     loaded.check_placeholders(target.arguments)
-    folder = report or spec.report.dir or os.path.join("sweeps", name or own.stem_of(target.description))
+    script = next((os.path.basename(word) for word in target.arguments if word.endswith(".py")), target.description)
+    folder = report or spec.report.dir or os.path.join("sweeps", name or own.stem_of(script))
     sweep = replace(spec.sweep, parallel=parallel or spec.sweep.parallel)
     loaded = replace(loaded, spec=replace(spec, sweep=sweep, report=replace(spec.report, dir=folder)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -67,7 +68,7 @@ def _fit_from(events: Sequence[_Event], earlier: Sequence[FitRecord]) -> FitReco
             restored = tuple(known.get(epoch.epoch, epoch) for epoch in event.restored)
             fit = replace(fit, epochs=restored, resumes=(*resumes, event.resume))
     epochs = [*fit.epochs, *(event.epoch for event in events if event.epoch)]
-    stride = len(epochs) // (MAX_EPOCHS + 1) + 1
+    stride = max(1, math.ceil(len(epochs) / MAX_EPOCHS))
     return replace(fit, epochs=tuple(epochs[::-stride][::-1]))
 
 

@@ -85,6 +85,11 @@ class SweepFolder:
         self.results[result.trial] = result
         write_json(self.of(result.trial) / RESULT, result)
 
+    def remove_empty_checkpoint_folders(self) -> None:
+        for folder in [*self.checkpoints.glob("trial-*"), self.checkpoints] if self.checkpoints else []:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
     def changed_files(self) -> dict[int, list[str]]:
         return inputs.changed_files({each.trial: self.of(each.trial) / INPUTS for each in self.results})
 

@@ -55,6 +55,7 @@ def run_sweep(
             runner = Runner(entry.name, shared, target, folder, display)
             runner.run()
         _mark_edits(folder)
+        folder.remove_empty_checkpoint_folders()
         _write_results(folder, loaded, target)
     except OSError as error:
         raise TflaunchError(f"the sweep cannot go on: {error}", "run it again when that is mended") from None
