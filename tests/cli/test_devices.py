@@ -56,7 +56,7 @@ def test_it_shows_holders_and_waiters_but_not_their_arguments(machine):
     waiter.stderr.readline()
     _, _, memory, _, _, holder, first_in_line = rows(m)["0"]
     assert memory == "80256 / 81920"
-    assert re.fullmatch(rf"shared by ann's \[bold\]train.py \(pid {shared.pid} on \S+\), 3072 MiB booked", holder)
+    assert re.fullmatch(rf"shared by ann's \[bold\]train.py \(pid {shared.pid} on \S+\), 3072 MiB reserved", holder)
     assert first_in_line.startswith(f"awaited by bo's true (pid {waiter.pid} ")
     assert "hunter2" not in m.tflaunch("devices", "--json").stdout
 

@@ -121,7 +121,7 @@ def test_workers_whose_peer_can_never_start_give_up(node, apply):
     spec = {"gpus": 1, "workers": {"count": 3, "timeout": "1s"}}
     apply(spec, "true", k8s={"patch": {"spec": {"backoffLimitPerIndex": 0}}})
     assert node.finished_job()["ended"] == "Failed"
-    assert "did not come within 1s" in "".join(node.logs())
+    assert "did not connect within 1s" in "".join(node.logs())
 
 
 def test_a_pod_without_the_driver_names_the_runtime_class_in_its_termination_message(node, apply):

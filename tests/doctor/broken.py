@@ -90,7 +90,7 @@ BROKEN = {
     "driver upgraded, no reboot": (TWO_CARDS, failing("nvmlInit", 18), "error version_mismatch", "versions", "reboot"),
     "cgroup took the cards": (TWO_CARDS, failing("nvmlInit", 999), "error unknown_error", "cgroup", "recreate"),
     "no access to the devices": (TWO_CARDS, failing("nvmlInit", 4), "error no_permission", "refuses", "/dev/nvidia"),
-    "driver hangs": (TWO_CARDS, hanging_driver, "error driver_hangs", "no answer in 1s", "dmesg"),
+    "driver hangs": (TWO_CARDS, hanging_driver, "error driver_hangs", "did not answer within 1s", "dmesg"),
     "driver crashes": (TWO_CARDS, failing("nvmlInit", "crash"), "error driver_crashes", "Aborted", "reinstall"),
     "driver of CUDA 11": (TWO_CARDS, variables(FAKEGPU_DRIVER="470.82.01"), "error driver_too_old", "470.82", "525"),
     "no card granted": ([], as_it_is, "error no_cards", "lists no GPU", "NVIDIA_VISIBLE_DEVICES=none"),
@@ -161,7 +161,7 @@ BROKEN = {
     "a library crashes": (
         TWO_CARDS,
         lambda b: b.library("libcufft.so.11", "__attribute__((constructor)) void f(void) { *(volatile int *)0 = 0; }"),
-        "error library_crashes", "libcufft.so.11 crashes", "damaged",
+        "error library_crashes", "libcufft.so.11 crashed", "damaged",
     ),
     "no ptxas": (TWO_CARDS, without("bin/ptxas"), "error ptxas_missing", "no ptxas", WHEELS),
     "ptxas of CUDA 10": (
@@ -238,5 +238,5 @@ BROKEN = {
         "warning lease_folder", "cannot be written", "install -d",
     ),
     "a typo in the spec": (TWO_CARDS, lambda b: b.spec("memroy: {}"), "error bad_spec", "devices.yaml:1", "memory"),
-    "the spec wants more": (TWO_CARDS, lambda b: b.spec("gpus: 3"), "error spec_unmet", "3 GPUs", "less"),
+    "the spec wants more": (TWO_CARDS, lambda b: b.spec("gpus: 3"), "error spec_unmet", "3 GPUs", "relax"),
 }  # fmt: skip

@@ -43,7 +43,7 @@ def test_a_healthy_machine_gets_no_warning(bench, host):
     b.program(HOOK)
     result = b.run("doctor")
     assert (result.returncode, result.stderr) == (0, "")
-    assert "No fault found" in result.stdout
+    assert "No problems found" in result.stdout
     assert "warning" not in result.stdout
     assert f"libcudnn.so.9 9.10.2 at {b.m.libraries}/libcudnn.so.9" in result.stdout
     assert "libcudart.so.12 12.9 at" in result.stdout
@@ -69,7 +69,7 @@ def test_wheels_fresh_cdi_and_a_known_grant_are_healthy(bench):
     findings = b.examine()
     assert trouble(findings) == []
     said = "\n".join(finding["cause"] for finding in findings)
-    for expected in (f"9.10.2 at {wheel}", "cuda_nvcc/nvvm/libdevice", "fits this driver", "the host's GPU 2, 3"):
+    for expected in (f"9.10.2 at {wheel}", "cuda_nvcc/nvvm/libdevice", "matches this driver", "the host's GPU 2, 3"):
         assert expected in said
 
 
@@ -114,9 +114,9 @@ def test_only_an_engine_that_the_user_names_is_asked(bench):
 @pytest.mark.parametrize(
     ("answer", "code", "words"),
     [
-        ({}, "engine_lacks_cdi", "cannot grant a GPU"),
+        ({}, "engine_lacks_cdi", "cannot give a container a GPU"),
         ({"CDISpecDirs": ["/var/run/cdi"]}, "engine", "with --cdi"),
-        ({"Components": [{"Name": "Podman Engine", "Version": "4.9.3"}]}, "podman_old", "grants no GPU"),
+        ({"Components": [{"Name": "Podman Engine", "Version": "4.9.3"}]}, "podman_old", "ignores requests for GPUs"),
     ],
 )
 def test_a_cdi_spec_without_the_hook_needs_an_engine_that_reads_it(bench, answer, code, words):
@@ -185,7 +185,7 @@ def test_deep_tells_a_wrong_answer_from_a_failure_and_a_crash(bench):
         ("unchecked", "deep"),
     ]
     assert "off by 1" in by_code(findings, "convolution_wrong")[0]["cause"]
-    assert "crashes (Aborted)" in by_code(findings, "convolution_stops")[0]["cause"]
+    assert "crashed (Aborted)" in by_code(findings, "convolution_stops")[0]["cause"]
     assert b.status == 69
 
 
@@ -203,4 +203,4 @@ def test_deep_gives_up_at_its_deadline(bench):
     b = bench()
     b.m.fail("cuDevicePrimaryCtxRetain", "hang")
     [finding] = by_code(b.examine("--deep", "--timeout", "3"), "deep_no_start")
-    assert "no answer in 3s" in finding["cause"]
+    assert "did not answer within 3s" in finding["cause"]

@@ -20,7 +20,7 @@ def test_it_stops_only_the_job_that_needs_it(machine):
     named, counted, none, needs_it = (job.communicate() for job in jobs)
     assert [job.returncode for job in jobs] == [0, 0, 0, 69]
     assert (named[0], counted[0], none[0]) == (f"{m.uuid(6)}\n", f"{m.uuid(1)},{m.uuid(2)}\n", "\n")
-    assert "gives no answer in 20s" in needs_it[1]
+    assert "did not answer within 20s" in needs_it[1]
     faults = [gpu["fault"] and gpu["fault"]["code"] for gpu in json.loads(devices.communicate()[0])["gpus"]]
     assert faults == [*[None] * 3, "card_hangs", *[None] * 4]
 

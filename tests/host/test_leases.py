@@ -155,7 +155,7 @@ def test_a_big_job_is_not_starved_by_small_ones_which_still_get_the_rest(cards):
     first.end()
     refused = attempt(m, alone(1))
     assert refused.returncode == 75
-    assert f"pid {big.process.pid} on {os.uname().nodename}), which waited first" in refused.stderr
+    assert f"pid {big.process.pid} on {os.uname().nodename}), which is ahead in the queue" in refused.stderr
     second.end()
     third.end()
     assert len(taken := big.cards()) == 2
@@ -209,7 +209,7 @@ def test_jobs_with_a_limit_are_packed_by_what_is_booked_though_none_is_used_yet(
     jobs = [holding(m, limited(gib), [index]) for gib, index in [(50, 0), (40, 1), (40, 1), (25, 0)]]
     refused = attempt(m, limited(10))
     assert refused.returncode == 75
-    assert "5120 MiB free and unbooked, and 10240 MiB needed" in refused.stderr
+    assert "5120 MiB free and not reserved, but 10240 MiB needed" in refused.stderr
     queued = waiting(m, limited(30, "{wait: 2m}"))
     jobs[1].end()
     assert queued.cards() == [1]
@@ -357,7 +357,7 @@ def test_without_a_usable_folder_only_an_exclusive_job_fails(cards, stage, reaso
     script = "tflaunch run -q -- echo ran; tflaunch run --set gpus.exclusive=true -- echo ran alone"
     result = m.run(*after_mounts(stage), "sh", "-c", script, env={"D": folder(m)})
     assert (result.returncode, result.stdout) == (69, "ran\n")
-    assert f"needs the lease folder {folder(m)}: {reason}" in result.stderr
+    assert f"the lease folder {folder(m)} cannot be used: {reason}" in result.stderr
 
 
 def test_any_user_can_read_and_sweep_whatever_the_umask(cards):
@@ -378,7 +378,7 @@ def test_a_folder_that_stays_locked_means_try_later_or_a_longer_wait(cards):
     command = [sys.executable, "-c", impatient, "run", "-q", "--", "sh", "-c", SHOW]
     refused = m.run(*command, env=with_spec(alone(1)))
     assert refused.returncode == 75
-    assert "keeps it locked" in refused.stderr
+    assert "has locked it" in refused.stderr
     patient = m.spawn(*command, env=with_spec(alone(1, "2m")))
     assert "waiting up to" in patient.stderr.readline()
     os.close(descriptor)

@@ -105,7 +105,7 @@ def test_a_lease_on_a_containers_own_disk_gets_a_warning(machine):
     enter, *become = shared.command(USERS[0])
     command = [enter, *become[:3], "unshare", "--root=/run/root", *become[3:], "tflaunch", "run", "--", "true"]
     done = shared.m.run(*command, env=with_spec(alone(1)))
-    assert (done.returncode, "the lease holds only in this container" in done.stderr) == (0, True), done.stderr
+    assert (done.returncode, "only jobs in this container can see the lease" in done.stderr) == (0, True), done.stderr
 
 
 @pytest.mark.parametrize("contained", [False, True])
@@ -113,7 +113,9 @@ def test_under_apptainer_only_a_private_var_tmp_gets_a_warning(machine, containe
     stage = "mount -t tmpfs -o ro none /run/lock; hide /etc\n"
     shared = SharedMachine(machine([card(0)]), stage + "ln -s /var/tmp /etc/resolv.conf" * contained)
     done = shared.tflaunch(USERS[0], "run", "-q", "--", "true", spec="gpus: 1", APPTAINER_CONTAINER="train.sif")
-    assert (done.returncode, "the lease holds only in this container" in done.stderr) == (0, contained), done.stderr
+    assert (done.returncode, "only jobs in this container can see the lease" in done.stderr) == (0, contained), (
+        done.stderr
+    )
 
 
 # It locks a file for each of its cards, which fails if the card's last user still lives.

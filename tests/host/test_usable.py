@@ -92,7 +92,7 @@ def test_a_count_passes_over_such_a_card(machine):
     [
         (H100, R535, "error", 69, "driver 555"),
         (card(0), {"FAKEGPU_DRIVER": "470.82.01"}, "error", 69, "driver 525"),
-        (B200, {}, "cpu", 0, "going on without the GPUs"),
+        (B200, {}, "cpu", 0, "continuing without the GPUs"),
         (RTX_5090, {}, "error", 0, "can take 30 minutes"),
     ],
 )

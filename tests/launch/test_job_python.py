@@ -198,7 +198,7 @@ def test_a_python_older_than_the_hook_gets_cards_and_growth_and_no_false_banner(
     m.write("job.py", "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])")
     finished = m.tflaunch("run", "--gpus", "1,2", "--python", "old", "job.py")
     assert finished.stdout == f"{m.uuid(1)},{m.uuid(2)}\n"
-    assert "cards and growth only; not applied: strategy" in finished.stderr
+    assert "GPUs and memory growth apply; not applied: strategy" in finished.stderr
     for said in (finished.stderr, m.tflaunch("plan", "--gpus", "1,2", "--python", "old").stdout):
         assert ("strategy none" in said, "mirrored" in said) == (True, False)
     settings = "memory.limit=1GiB memory.split=2 strategy=mirrored workers=2 checkpoint.dir=ck runtime.seed=1"

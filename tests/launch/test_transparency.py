@@ -98,8 +98,8 @@ def test_statuses_of_a_target_that_cannot_run(cpu, arguments, status):
 
 @pytest.mark.parametrize("command", [["true"], ["python", "-S", "-c", "pass"]])
 def test_a_command_that_gets_only_the_environment_is_told(cpu, command):
-    assert "cards and growth only" in cpu.tflaunch("run", "--", *command).stderr
-    assert "growth only" not in cpu.tflaunch("run", "--", "python", "-c", "pass").stderr
+    assert "GPUs and memory growth apply" in cpu.tflaunch("run", "--", *command).stderr
+    assert "memory growth apply" not in cpu.tflaunch("run", "--", "python", "-c", "pass").stderr
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_debug_logs_each_decision(machine):
     mixed.write("devices.yaml", "gpus: [2]\nenv: {TOKEN: hunter2}")
     said = mixed.tflaunch("run", "--", "true", env={"TFLAUNCH_DEBUG": "1"}).stderr
     assert ("TOKEN" in said, "hunter2" in said, '"strategy":"none"' in said) == (True, False, True)
-    for decision in ("spec: devices.yaml", "taking GPU 2", "passing over GPU 0: not in device_ids", "lease ", "exec /"):
+    for decision in ("spec: devices.yaml", "taking GPU 2", "not taking GPU 0: not in device_ids", "lease ", "exec /"):
         assert f"tflaunch: debug: {decision}" in said
     command = "run", "--report", "out", "--", "sh", "-c", "kill $PPID; exec sleep 100"
     said = mixed.tflaunch(*command, env={"TFLAUNCH_DEBUG": "1"}).stderr

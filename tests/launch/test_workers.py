@@ -244,7 +244,7 @@ def test_every_waiting_worker_names_the_one_that_is_missing(cpu):
     workers, addresses = start_workers(cpu, "--set", "workers.timeout=5s", "--", "echo", "ran", count=2, listed=3)
     for status, output, said in ends(workers):
         assert (status, output) == (75, "")
-        assert f"error: worker 2 ({addresses[2]}) did not come within 5s" in said
+        assert f"error: worker 2 ({addresses[2]}) did not connect within 5s" in said
 
 
 def test_a_missing_chief_is_named(cpu):

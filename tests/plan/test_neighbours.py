@@ -77,7 +77,7 @@ def test_an_exclusive_job_prefers_an_unused_card_and_warns_when_it_takes_another
     holding(m, alone(1), [1])
     second = attempt(m, alone(1))
     assert indices(m, second.stdout) == [0]
-    assert f"'s python (pid {other.pid}), as `exclusive` binds only tflaunch jobs" in second.stderr
+    assert f"'s python (pid {other.pid}), and `exclusive` only keeps other tflaunch jobs away" in second.stderr
     assert "idle: true" in second.stderr
 
 
@@ -151,7 +151,7 @@ def test_among_and_exclude_narrow_a_count(machine, host, gpus, expected):
     [
         ("dgx8", "{count: 3, among: [1, 2]}", 69, "not in gpus.among"),
         ("dgx8", "{device_ids: [0], exclude: [0]}", 69, "in gpus.exclude"),
-        ("dgx8", "{exclude: [GPU-a]}", 78, "starts 2 UUIDs"),
+        ("dgx8", "{exclude: [GPU-a]}", 78, "matches 2 UUIDs"),
         ("dgx8", "{among: []}", 78, "gpus.among"),
         ("mig3", "{mig: 1g.10gb, exclude: [0]}", 69, "in gpus.exclude"),
     ],
@@ -175,7 +175,7 @@ def test_a_nested_run_looks_for_other_programs_unless_the_outer_one_has(machine,
     m = machine([card(0, used=40000)])
     nested = ("tflaunch", "run", "-q", "--set", f"gpus={{{outer}}}", "--")
     done = m.run(*nested, "tflaunch", "run", "-q", "--set", f"gpus.{inner}=true", "--", "true")
-    assert (done.returncode, done.stderr.count("binds only tflaunch jobs")) == (status, warnings)
+    assert (done.returncode, done.stderr.count("only keeps other tflaunch jobs away")) == (status, warnings)
 
 
 def test_an_idle_job_is_warned_where_the_driver_tells_nothing(machine):

@@ -59,8 +59,8 @@ def test_choosing(machine, gpus, expected):
         ("gpus: [7]", 69, "devices.yaml:1: gpus.device_ids: there is no GPU 7"),
         ("gpus: [0, 0]", 78, "found 0 twice"),
         ("gpus: [0, GPU-1a2b]", 78, "two ids name GPU 0"),
-        ("gpus: 5", 69, "needs 5 GPUs, and 4 here can serve"),
-        ("gpus: {name: A10}", 69, "not named A10"),
+        ("gpus: 5", 69, "needs 5 GPUs, but this machine has 4 that it can use"),
+        ("gpus: {name: A10}", 69, "its name does not match A10"),
         ("gpus: {device_ids: [0], min_compute: 8}", 69, "compute capability is 7.5"),
         ("gpus: [0]\nmemory: {limit: 10GiB, split: 2}", 69, "memory.limit needs 20480 MiB"),
     ],
@@ -76,7 +76,7 @@ def test_refusals_list_the_cards(machine, spec, status, said):
 def test_a_prefix_that_two_cards_share_is_refused(machine):
     status, message = refusal(machine("dgx8"), "gpus: GPU-a")
     assert status == 78
-    assert "starts 2 UUIDs" in message
+    assert "matches 2 UUIDs" in message
     assert "GPU 7" in message
 
 
@@ -210,7 +210,7 @@ def test_auto_follows_the_cards(machine, spec, strategy, precision):
 def test_the_banner_maps_cards_to_devices_and_warns_of_unequal_ones(machine):
     finished = machine("mixed4").tflaunch("run", "--gpus", "2,0", "--set", "memory.limit=25%", "-m", "this")
     lines = [line for line in finished.stderr.splitlines() if "/dev/shm" not in line and "indices" not in line]
-    assert lines[0].startswith("tflaunch: warning: unequal cards (NVIDIA A100-SXM4-80GB, Tesla T4)")
+    assert lines[0].startswith("tflaunch: warning: the GPUs are different models (NVIDIA A100-SXM4-80GB, Tesla T4)")
     assert lines[1:3] == [
         "tflaunch: /GPU:0 = GPU 2 (NVIDIA A100-SXM4-80GB, 81920 MiB, GPU-3c4d5e6f): growth up to 20480 MiB",
         "tflaunch: /GPU:1 = GPU 0 (Tesla T4, 15360 MiB, GPU-1a2b3c4d): growth up to 3840 MiB",
@@ -224,7 +224,7 @@ def test_a_plan_for_another_machine(machine, cpu):
     planned = plan(cpu, "gpus: {name: a100}", "--host", "host.json")
     assert [gpu["index"] for gpu in planned["gpus"]] == [2]
     assert planned["env"]["TF_NUM_INTRAOP_THREADS"] == planned["env"]["TF_NUM_INTEROP_THREADS"] == "2"
-    assert "not named a100" in cpu.tflaunch("plan", "--host", "host.json").stdout
+    assert "its name does not match a100" in cpu.tflaunch("plan", "--host", "host.json").stdout
     assert cpu.tflaunch("plan", "--host", "devices.yaml").returncode == 2
 
 

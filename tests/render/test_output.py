@@ -26,7 +26,7 @@ def test_check_tells_a_fresh_file_from_a_stale_or_missing_one(command):
     file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
     assert check("gpus: 1 # a comment changes nothing").returncode == 0
     before, stale = file.read_bytes(), check("gpus: 2")
-    assert (stale.returncode, "stale" in stale.stderr, file.read_bytes()) == (1, True, before)
+    assert (stale.returncode, "out of date" in stale.stderr, file.read_bytes()) == (1, True, before)
 
 
 def test_standard_output_is_the_same_text(command):

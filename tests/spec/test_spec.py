@@ -91,8 +91,8 @@ def test_variables_keep_the_text_that_was_typed(load):
         ("memory:\nlimit: 3GiB", 2, ["did you mean `memory.limit`?"]),
         ("profile:\n  ci: {}", 1, ["did you mean `profiles`?"]),
         ("\nstrategy: mirored", 2, ["strategy.kind", "found 'mirored'", "allowed: auto, none", "mean `mirrored`?"]),
-        ("gpus: 0", 1, ["two readings", "`gpus: [0]`", "`gpus: none`"]),
-        ('gpus: "2"', 1, ["two readings", "`gpus: [2]`", "`gpus: 2`"]),
+        ("gpus: 0", 1, ["ambiguous", "`gpus: [0]`", "`gpus: none`"]),
+        ('gpus: "2"', 1, ["ambiguous", "`gpus: [2]`", "`gpus: 2`"]),
         ("gpus: 010", 1, ["octal"]),
         ("gpus: no", 1, ["found 'no'", "did you mean `none`?"]),
         ("gpus: []", 1, ["`gpus: none`"]),
@@ -159,8 +159,8 @@ def test_overrides_rise_from_profile_to_set(load):
 @pytest.mark.parametrize(
     ("arguments", "environ", "said"),
     [
-        (["--gpus", "2"], {}, "write device=2 for that card, or count=2"),
-        ([], {"TFLAUNCH_GPUS": "0"}, "TFLAUNCH_GPUS: 0 has two readings"),
+        (["--gpus", "2"], {}, "write device=2 for that GPU, or count=2"),
+        ([], {"TFLAUNCH_GPUS": "0"}, "TFLAUNCH_GPUS: 0 is ambiguous"),
         (["--set", "memory.limt=1GiB"], {}, "--set: memory.limt: unknown key"),
         (["--gpus", "\N{SUPERSCRIPT TWO}"], {}, "--gpus: gpus"),
         (["--set", "memory"], {}, "KEY=VALUE"),

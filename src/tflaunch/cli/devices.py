@@ -25,7 +25,7 @@ CLOSE_LINKS = {"nvlink": "NVLink to", "switch": "one PCIe switch with"}
 @click.command("devices")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, which `plan --host` reads.")
 def command(as_json: bool) -> None:
-    """List the GPUs here, with their memory, use, lease holders and other users."""
+    """List this machine's GPUs, their free memory, and who is using them."""
     host = read_host(os.environ, Query(links=True, utilization=True, processes=True))
     host = as_usable_by(read_build(tensorflow_site()), host, os.environ)
     reach = find_reach(replace(host, leases=live_leases(lease_folders(os.environ))), os.environ)
@@ -58,7 +58,7 @@ def _print_table(reach: Reach) -> None:
         )
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 400)
     console.print(table)
-    console.print(f"Driver {host.driver_version}." + " Indices are the container's own." * reach.local_indices)
+    console.print(f"Driver {host.driver_version}." + " GPU indices are the container's own." * reach.local_indices)
 
 
 def _notes(gpu: Gpu, host: Host) -> list[str]:
@@ -78,7 +78,7 @@ def _notes(gpu: Gpu, host: Host) -> list[str]:
     for lease in host.leases:
         if gpu.uuid in lease.uuids:
             state = "awaited" if lease.waiting else "held" if lease.exclusive else "shared"
-            booked = f", {lease.booked_mib[gpu.uuid]} MiB booked" if gpu.uuid in lease.booked_mib else ""
+            booked = f", {lease.booked_mib[gpu.uuid]} MiB reserved" if gpu.uuid in lease.booked_mib else ""
             notes.append(f"{state} by {lease.owner}{booked}")
     holders = [lease for lease in host.leases if gpu.uuid in lease.uuids and not lease.waiting]
     holder_pids = {lease.pid for lease in holders if lease.machine == os.uname().nodename}

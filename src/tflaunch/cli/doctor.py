@@ -19,12 +19,14 @@ COLORS = {"ok": "green", "note": "cyan", "unchecked": None, "warning": "yellow",
 @spec_options
 @python_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--deep", is_flag=True, help="Also run a convolution, an XLA function and an all-reduce.")
+@click.option(
+    "--deep", is_flag=True, help="Also test a convolution, an XLA function and an all-reduce on the job's GPUs."
+)
 @click.option(
     "--timeout",
     type=click.FloatRange(0.1, 86400),
     metavar="SECONDS",
-    help=f"How long to wait for each answer: by default {ANSWER_S:g}, and {DEEP_S:g} for all of --deep.",
+    help=f"How long each check may take. By default {ANSWER_S:g}, and {DEEP_S:g} for all of --deep.",
 )
 def command(options: SpecOptions, python: str | None, as_json: bool, deep: bool, timeout: float | None) -> int:
     """Say why TensorFlow can't use the GPUs, and how to fix it."""
@@ -53,5 +55,5 @@ def _print_as_found(findings: Iterable[Finding]) -> list[Finding]:
 def _summary(findings: list[Finding], deep: bool) -> str:
     levels = [finding.level for finding in findings]
     counts = [counted(levels.count(level), level) for level in ("error", "warning") if level in levels]
-    verdict = f"{', '.join(counts) or 'No fault'} found."
-    return verdict + (" Nothing was computed: --deep does that." if not deep else "")
+    verdict = f"{', '.join(counts) or 'No problems'} found."
+    return verdict + (" To run a test computation too, add --deep." if not deep else "")

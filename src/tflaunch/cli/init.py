@@ -10,7 +10,7 @@ from tflaunch.render.project import Project
 
 @click.command("init")
 @click.argument("folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--base", metavar="IMAGE", help="Build on this image, with its Python, TensorFlow and CUDA.")
+@click.option("--base", metavar="IMAGE", help="Build on this image, and keep its Python, TensorFlow and CUDA.")
 def command(folder: Path, base: str | None) -> int:
     """Add a spec, a Dockerfile and manifests to a project. Never overwrites."""
     try:

@@ -33,7 +33,10 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="tflaunch")
 def tflaunch() -> None:
-    """Run TensorFlow on the GPUs that a YAML file names."""
+    """Run an unedited TensorFlow script on the GPUs that devices.yaml asks for.
+
+    Start with `tflaunch devices`, `tflaunch plan` and `tflaunch run train.py`.
+    """
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:

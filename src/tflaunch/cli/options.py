@@ -16,7 +16,7 @@ from tflaunch.spec.load import SpecOptions
 python_option = click.option(
     "--python",
     metavar="PATH",
-    help="The job's Python: a name, a path or an environment's folder. It needs no tflaunch.",
+    help="The job's Python: a name, a path or an environment's folder. It doesn't need tflaunch installed.",
 )
 
 
@@ -41,7 +41,7 @@ class TargetCommand(click.Command):
 
 
 def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    name = click.option("--name", metavar="NAME", help="Its name in `jobs`, `logs` and `stop`. Other users see it.")
+    name = click.option("--name", metavar="NAME", help="A name for `jobs`, `logs` and `stop`. Other users can see it.")
     detach = click.option("-d", "--detach", is_flag=True, help="Run in the background with a log, and print the name.")
     return name(detach(command))
 
@@ -49,10 +49,18 @@ def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add --spec, --profile, --gpus and --set, and pass them on as the argument `options`."""
 
-    @click.option("--spec", metavar="FILE", help="The spec. By default, devices.yaml here or beside the script.")
-    @click.option("--profile", metavar="NAME", help="A profile of the spec, laid over it.")
+    @click.option(
+        "--spec", metavar="FILE", help="The spec file. By default, devices.yaml in this folder or next to the script."
+    )
+    @click.option("--profile", metavar="NAME", help="Apply this profile from the spec's `profiles`.")
     @click.option("--gpus", metavar="GPUS", help="Override `gpus`: all, none, 0,2, device=2, count=2 or a UUID.")
-    @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="Override a key: memory.limit=3GiB.")
+    @click.option(
+        "--set",
+        "settings",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="Override one key, such as memory.limit=3GiB. Can be repeated.",
+    )
     @functools.wraps(command)
     def with_options(
         *args: Any, spec: str | None, profile: str | None, gpus: str | None, settings: tuple[str, ...], **kwargs: Any

@@ -24,12 +24,15 @@ from tflaunch.spec.load import SpecOptions, load_spec
 @spec_options
 @python_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--host", "host_file", metavar="FILE", help="Plan for the machine that `devices --json` described.")
+@click.option("--host", "host_file", metavar="FILE", help="Plan for another machine, saved with `devices --json`.")
 @click.argument("script", required=False, type=click.Path(path_type=Path))
 def command(
     options: SpecOptions, python: str | None, as_json: bool, host_file: str | None, script: Path | None
 ) -> None:
-    """Show which GPUs `run` would take, and why. SCRIPT only helps to find the spec."""
+    """Show which GPUs `run` would take, and why.
+
+    SCRIPT is not run. Give it if devices.yaml is next to it and not in this folder.
+    """
     loaded = load_spec(options, os.environ, script)
     job = choose_python(loaded, Target(("-",), python))
     cluster = find_cluster(loaded, os.environ)

@@ -33,13 +33,18 @@ class _RenderCommand(click.Command):
 @click.command("render", cls=_RenderCommand)
 @click.argument("target", type=click.Choice(list(RENDERERS), case_sensitive=False))
 @spec_options
-@click.option("-o", "--output", metavar="FILE", default="-", help="Write this file, not standard output.")
-@click.option("--check", is_flag=True, help="Write nothing; exit with 1 if that file is stale.")
-@click.option("--cdi", is_flag=True, help="compose: name CDI devices, as Podman needs.")
-@click.option("--override", is_flag=True, help="compose: replace the cards of an earlier file, not add to them.")
-@click.option("--dra", is_flag=True, help="k8s: ask for the cards with a resource claim.")
+@click.option("-o", "--output", metavar="FILE", default="-", help="Write to this file instead of standard output.")
+@click.option("--check", is_flag=True, help="Write nothing; exit with 1 if the file given to -o is out of date.")
+@click.option("--cdi", is_flag=True, help="compose: request GPUs by their CDI names, as Podman needs.")
+@click.option(
+    "--override", is_flag=True, help="compose: write an override file whose GPUs replace those of the main file."
+)
+@click.option("--dra", is_flag=True, help="k8s: request GPUs with a resource claim (DRA) instead of the device plugin.")
 def command(target: str, options: SpecOptions, output: str, check: bool, words: tuple[str, ...], **flags: bool) -> int:
-    """Write a manifest from the spec. What follows `--` replaces deploy.command."""
+    """Write a file for Compose, Kubernetes, Slurm or CI from the spec.
+
+    The job runs what follows `--`, or else the spec's deploy.command.
+    """
     path = Path(output)
     flags["override"] |= target == "compose" and ".override." in path.name
     chosen = [flag for flag in TARGET_OF_FLAG if flags[flag]]
@@ -86,4 +91,4 @@ def _check(path: Path, text: str) -> None:
     except OSError as error:
         raise TflaunchError(f"cannot read {path}: {error.strerror}", fix) from None
     if found != text:
-        raise TflaunchError(f"{path} is stale: the spec now renders differently", fix)
+        raise TflaunchError(f"{path} is out of date: the spec now renders differently", fix)

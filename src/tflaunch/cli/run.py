@@ -22,10 +22,12 @@ TRIAL_VARIABLE = "TFLAUNCH_TRIAL"
 @python_option
 @job_options
 @click.option("--image", metavar="IMAGE", help="Run in a container of this image.")
-@click.option("--report", metavar="DIR", help="Write run.json and report.html here.")
-@click.option("--expect", metavar="FILE", help="Refuse a machine that differs from this run.json.")
+@click.option("--report", metavar="DIR", help="Write run.json and report.html to this folder.")
+@click.option("--expect", metavar="FILE", help="Exit with 69 if the GPUs or versions differ from this run.json.")
 @click.option("--trace", metavar="DIR", help="Profile a few steps, and list the operations that ran on the CPU.")
-@click.option("--trial", metavar="N", envvar=TRIAL_VARIABLE, help="Run only this trial of the spec's sweep, from 0.")
+@click.option(
+    "--trial", metavar="N", envvar=TRIAL_VARIABLE, help="Run only this trial of the spec's sweep. The first is 0."
+)
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
 def command(
     options: SpecOptions,
@@ -39,7 +41,13 @@ def command(
     quiet: bool,
     target: Target,
 ) -> int:
-    """Run a script, a module or any command under the spec."""
+    """Run a script, a module or any command on the spec's GPUs.
+
+    Options for tflaunch come first; everything after the script goes to the script:
+
+    \b
+        tflaunch run --gpus count=2 train.py --epochs 5
+    """
     if target.arguments in (("-m",), ("--",)) or not (target.arguments or image):
         raise click.UsageError("Name what to run: train.py, -m MODULE or -- COMMAND.")
     if detach and target.arguments[:1] == ("-",):

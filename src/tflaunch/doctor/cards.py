@@ -15,7 +15,7 @@ NEARLY_FULL_MIB = 1024
 
 def check_cards(facts: Facts) -> Iterator[Finding]:
     if not facts.host.gpus:
-        yield unchecked("cards", "the cards: none can be seen")
+        yield unchecked("cards", "the GPUs: none is visible")
     for gpu in facts.host.gpus:
         if gpu.fault:
             yield error(gpu.fault.code, f"{gpu.title}: {gpu.fault.cause}", gpu.fault.fix.replace("INDEX", gpu.label))
@@ -27,7 +27,7 @@ def check_cards(facts: Facts) -> Iterator[Finding]:
 def _check_build(gpu: Gpu, facts: Facts) -> Finding:
     capability = gpu.capability
     if not capability:
-        return unchecked("capability", f"{gpu.title}: the driver does not give its compute capability")
+        return unchecked("capability", f"{gpu.title}: the driver does not report its compute capability")
     subject, build = f"{gpu.title}, capability {gpu.compute_capability}", facts.build
     if caution := gpu.caution:
         # A run goes on, as not every program has a convolution. The installation is broken all the same.
@@ -46,7 +46,7 @@ def _check_build(gpu: Gpu, facts: Facts) -> Finding:
     runs = f"{subject}: runs TensorFlow's machine code for {dotted(native)}"
     if needs_old_cudnn(build, capability):
         cause = f"{runs}, and needs cuDNN 9.10, the last that supports it"
-        return note("card_needs_old_cudnn", cause, f"keep to {old_cudnn_command(build)}")
+        return note("card_needs_old_cudnn", cause, f"keep that version: {old_cudnn_command(build)}")
     return ok("card", runs)
 
 
@@ -55,8 +55,8 @@ def _check_state(gpu: Gpu) -> Iterator[Finding]:
         yield warning(
             "mig_without_slices",
             f"{gpu.title} is in MIG mode with no slices, so CUDA skips it",
-            f"make some with `sudo nvidia-smi mig -i {gpu.label} -cgi PROFILE -C`, "
-            f"or leave MIG mode with `sudo nvidia-smi -i {gpu.label} -mig 0`",
+            f"create some with `sudo nvidia-smi mig -i {gpu.label} -cgi PROFILE -C`, or leave MIG mode with `sudo "
+            f"nvidia-smi -i {gpu.label} -mig 0`",
         )
     elif gpu.slices:
         profiles = ", ".join(part.mig_profile or "unknown" for part in gpu.slices)
@@ -73,5 +73,5 @@ def _check_state(gpu: Gpu) -> Iterator[Finding]:
         yield warning(
             "card_full",
             f"{gpu.title} has only {gpu.memory_free_mib} MiB free, so a job there runs out of memory",
-            "`tflaunch devices` shows who holds it; `gpus: {idle: true}` or `min_free_memory` avoids such a card",
+            "`tflaunch devices` shows who holds it; `gpus: {idle: true}` or `min_free_memory` avoids such a GPU",
         )

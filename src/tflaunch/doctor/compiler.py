@@ -60,11 +60,13 @@ def _check_fit(path: Path, version: tuple[int, ...], wheel: Path, facts: Facts) 
     if path.parent.parent == wheel:
         fix = f"`pip install --upgrade nvidia-cuda-nvcc-cu{(facts.build.cuda or version)[0]}`"
     else:
-        fix = f"have XLA prefer the wheel's: set XLA_FLAGS=--xla_gpu_cuda_data_dir={wheel}"
+        fix = f"make XLA use the wheel's ptxas: set XLA_FLAGS=--xla_gpu_cuda_data_dir={wheel}"
         fix += "" if wheel.exists() else f", and {install_fix(facts.build)}"
     supported = facts.host.cuda_version
     if supported and version[0] > int(supported.partition(".")[0]):
-        return error("ptxas_newer_than_driver", f"{subject} makes code that a CUDA {supported} driver cannot load", fix)
+        return error(
+            "ptxas_newer_than_driver", f"{subject} generates code that a CUDA {supported} driver cannot load", fix
+        )
     for gpu in facts.cards:
         if not gpu.capability:
             continue
@@ -78,7 +80,9 @@ def _check_fit(path: Path, version: tuple[int, ...], wheel: Path, facts: Facts) 
 def _check_libdevice(folders: list[Path], fix: str) -> Finding:
     folder = next(filter(os.path.isdir, folders), None)
     if not folder:
-        return error("libdevice_missing", "there is no libdevice, so XLA cannot compile exp, sin and the like", fix)
+        return error(
+            "libdevice_missing", "there is no libdevice, so XLA cannot compile functions such as exp and sin", fix
+        )
     if not os.path.isfile(path := folder / "libdevice.10.bc"):
         cause = f"XLA looks for libdevice.10.bc in {folder} only, and it is not there"
         return error("libdevice_hidden", cause, "remove that folder, or reinstall the CUDA toolkit that it belongs to")

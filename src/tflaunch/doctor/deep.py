@@ -28,8 +28,11 @@ CLUSTER_VARIABLES = ("TF_CONFIG", "TFLAUNCH_WORKERS")
 DETAIL_CHARACTERS = 600
 # For each computation: what to call it, and what to do if it fails or hangs.
 COMPUTATIONS = {
-    "convolution": ("a convolution", "mend what is said above of cuDNN, and see that the card has memory free"),
-    "xla": ("an XLA function", "mend what is said above of ptxas and libdevice; `jit_compile=False` does without them"),
+    "convolution": ("a convolution", "fix the cuDNN problems above, and check that the GPU has free memory"),
+    "xla": (
+        "an XLA function",
+        "fix the ptxas and libdevice problems above, or compile the model with `jit_compile=False`",
+    ),
     "all_reduce": (
         "an all-reduce",
         "run again with NCCL_DEBUG=WARN; try NCCL_P2P_DISABLE=1, or `strategy: {all_reduce: copy}`, which avoids NCCL",
@@ -47,23 +50,23 @@ class _Step(Struct):
 def check_deep(facts: Facts, plan: Plan | TflaunchError, timeout: float) -> Iterator[Finding]:
     if not facts.site or not isinstance(plan, Plan):
         why = "the job cannot start now" if facts.site else "this Python has no TensorFlow"
-        yield unchecked("deep", f"the computations with known answers: {why}")
+        yield unchecked("deep", f"the test computations: {why}")
         return
     if facts.python.interpreter and not facts.python.interpreter.has_hook:
-        yield unchecked("deep", "the computations with known answers: tflaunch cannot run in this Python")
+        yield unchecked("deep", "the test computations: tflaunch cannot run in this Python")
         return
     if not plan.gpus:
-        yield unchecked("deep", "computing on a GPU: the job gets none, so what follows ran on logical CPUs")
+        yield unchecked("deep", "computing on a GPU: the job gets none, so the tests below ran on logical CPUs")
     steps, returncode, complaint = _run(_spec_for(facts.loaded.spec, plan), facts.python.target.python, timeout)
-    stopped = f"gives no answer in {timeout:g}s" if returncode is None else ending(returncode)
+    stopped = f"did not answer within {timeout:g}s" if returncode is None else ending(returncode)
     if not steps and returncode == TryLater.status:
-        yield unchecked("deep", f"the computations with known answers: {complaint}")
+        yield unchecked("deep", f"the test computations: {complaint}")
     elif not steps:
-        fix = "mend what is said above; on a slow machine, raise --timeout"
-        yield error("deep_no_start", f"starting TensorFlow {stopped}: {complaint or 'it said nothing'}", fix)
+        fix = "fix the problems above; on a slow machine, raise --timeout"
+        yield error("deep_no_start", f"starting TensorFlow {stopped}: {complaint or 'it printed no error'}", fix)
     yield from (_judge(step, stopped) for step in steps)
     if steps and not steps[-1].outcome:
-        yield unchecked("deep", "the computations after that one")
+        yield unchecked("deep", "the remaining test computations")
     elif steps and steps[-1].name != "all_reduce":
         yield unchecked("all_reduce", "an all-reduce: the job has one device")
 
@@ -113,9 +116,9 @@ def _judge(step: _Step, stopped: str) -> Finding:
     title, fix = COMPUTATIONS[step.name]
     subject = f"{title} on {step.device}"
     if step.outcome == "right":
-        return ok(step.name, f"{subject} gives the known answer")
+        return ok(step.name, f"{subject} gives the right answer")
     if step.outcome == "wrong":
-        fix = "do not train here: check `nvidia-smi -q -d ECC` and `dmesg`; between cards, try NCCL_P2P_DISABLE=1"
+        fix = "do not train here: check `nvidia-smi -q -d ECC` and `dmesg`; between GPUs, try NCCL_P2P_DISABLE=1"
         return error(f"{step.name}_wrong", f"{subject} gives a wrong answer, off by {step.detail}", fix)
     if step.outcome == "failed":
         return error(f"{step.name}_fails", f"{subject} fails: {' '.join(step.detail.split())[:DETAIL_CHARACTERS]}", fix)

@@ -37,7 +37,7 @@ def check_driver(facts: Facts) -> Iterator[Finding]:
     elif host.fault:
         yield error(host.fault.code, host.fault.cause, host.fault.fix)
     elif not host.gpus:
-        fix = "check `nvidia-smi -L`; grant a container its cards, which NVIDIA_VISIBLE_DEVICES=none does not"
+        fix = "check `nvidia-smi -L`; start a container with `--gpus all`, and without NVIDIA_VISIBLE_DEVICES=none"
         yield error("no_cards", f"driver {host.driver_version} lists no GPU", fix)
     else:
         yield ok("driver", f"driver {host.driver_version}, for CUDA up to {host.cuda_version or 'an unknown version'}")
@@ -52,14 +52,14 @@ def _why_no_driver(fault: Fault, in_container: bool) -> Finding:
     modules = _modules_of_cards()
     if "nouveau" in modules:
         fix = "install the NVIDIA driver on the host, blacklist nouveau, and reboot"
-        return error("nouveau", "the card is driven by nouveau, which has no CUDA", fix)
+        return error("nouveau", "the GPU uses the nouveau driver, which has no CUDA", fix)
     if modules == {"vfio-pci"}:
-        fix = "run inside the virtual machine, or unbind the card from vfio-pci and install the NVIDIA driver"
-        return error("passed_through", "every NVIDIA card is bound to vfio-pci, for a virtual machine", fix)
+        fix = "run inside the virtual machine, or unbind the GPU from vfio-pci and install the NVIDIA driver"
+        return error("passed_through", "every NVIDIA GPU is bound to vfio-pci, for a virtual machine", fix)
     if in_container or modules or os.path.exists("/dev/dxg"):  # WSL2 shows no card on its bus
         return error(fault.code, fault.cause, fault.fix)
-    fix = "use a machine that has one; to run without, set `gpus: {fallback: cpu}`"
-    return error("no_hardware", f"{fault.cause}, and no NVIDIA card on its PCI bus", fix)
+    fix = "use a machine that has one; to run without a GPU, set `gpus: {fallback: cpu}`"
+    return error("no_hardware", f"{fault.cause}, and no NVIDIA GPU on its PCI bus", fix)
 
 
 def _modules_of_cards() -> set[str]:
@@ -75,7 +75,7 @@ def _modules_of_cards() -> set[str]:
 
 def _check_cuda(facts: Facts) -> Iterator[Finding]:
     if not facts.cards:
-        yield unchecked("cuda", "whether CUDA starts: no card is usable")
+        yield unchecked("cuda", "whether CUDA starts: no GPU is usable")
         return
     started = isolated(_start_cuda, facts.timeout)
     if isinstance(started, NoAnswer):
@@ -88,8 +88,8 @@ def _check_cuda(facts: Facts) -> Iterator[Finding]:
     if runtime and supported and supported < runtime:
         yield note(
             "driver_older_than_libraries",
-            f"the libraries are of CUDA {dotted(runtime)} and the driver of {dotted(supported)}: "
-            "they work together, but this driver cannot compile their PTX",
+            f"the libraries are for CUDA {dotted(runtime)} and the driver is for {dotted(supported)}: they work "
+            "together, but this driver cannot compile their PTX",
             "upgrade the driver if a run says 'unsupported toolchain'",
         )
 

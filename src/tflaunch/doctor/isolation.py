@@ -18,7 +18,7 @@ def isolated(function: Callable[[], T], timeout: float) -> T | NoAnswer:
         try:
             yield pickle.dumps(function())
         except Exception as error:
-            yield pickle.dumps(NoAnswer(False, f"fails with {error!r}"))
+            yield pickle.dumps(NoAnswer(False, f"failed with {error!r}"))
 
     with Isolated(answers) as child:
         answer = child.answer(timeout)

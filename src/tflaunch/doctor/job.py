@@ -44,10 +44,12 @@ def check_job(facts: Facts, plan: Plan | TflaunchError) -> Iterator[Finding]:
         fell_back = fault and fault.code == NO_DRIVER
         yield from (warning("plan_warning", text) for text in (facts.loaded.warnings if fell_back else plan.warnings))
     elif isinstance(plan, SpecError):
-        yield error(BAD_SPEC, plan.cause, plan.fix or "change the spec there; `tflaunch schema` lists what is allowed")
+        yield error(BAD_SPEC, plan.cause, plan.fix or "correct the spec; `tflaunch schema` lists what is allowed")
     elif isinstance(plan, TryLater):
         yield note("busy", plan.cause, plan.fix)
     elif fault and plan.cause == fault.cause:
-        yield unchecked("plan", "which cards the job gets: the spec is valid, but the driver is not usable")
+        yield unchecked("plan", "which GPUs the job gets: the spec is valid, but the driver is not usable")
     else:
-        yield error("spec_unmet", plan.cause, plan.fix or "ask for less, or use a machine that has such cards")
+        yield error(
+            "spec_unmet", plan.cause, plan.fix or "relax `gpus` in the spec, or use a machine that has such GPUs"
+        )

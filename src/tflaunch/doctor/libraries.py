@@ -38,7 +38,9 @@ def check_tensorflow(facts: Facts) -> Iterator[Finding]:
             "other_tensorflow", f"{subject}: tflaunch is tested on {TENSORFLOW}, and checks each feature it uses"
         )
     if (backend := facts.environ.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
-        cause = f"KERAS_BACKEND={backend}, so Keras models do not run on TensorFlow, and only the choice of cards holds"
+        cause = (
+            f"KERAS_BACKEND={backend}, so Keras models do not run on TensorFlow, and only the choice of GPUs applies"
+        )
         yield warning("other_backend", cause, "unset KERAS_BACKEND")
 
 
@@ -80,7 +82,9 @@ def _check_version(library: Library, found: Loaded, build: Build) -> Finding:
             unhide if hides_wheel else cuda.install_fix(build),
         )
     if hides_wheel:
-        return note("library_hides_wheel", f"{subject} is loaded in place of {wheel}", f"if it misbehaves, {unhide}")
+        return note(
+            "library_hides_wheel", f"{subject} is loaded in place of {wheel}", f"if that causes errors, {unhide}"
+        )
     return ok("library", subject)
 
 
@@ -113,5 +117,5 @@ def _report_missing(missing: list[Library], facts: Facts) -> Iterator[Finding]:
         return
     for library in missing:
         level = warning if library.key == "nccl" and len(facts.cards) > 1 else note
-        cause = f"{library.name} is missing, which is needed for {library.needed_for}"
+        cause = f"{library.name} is missing; it is needed for {library.needed_for}"
         yield level("optional_library_missing", cause, cuda.install_fix(facts.build))

@@ -31,7 +31,7 @@ def _check_shared_memory(facts: Facts) -> Finding:
         return ok("shm", f"/dev/shm has {size} MiB")
     return warning(
         "shm_small",
-        f"/dev/shm has {size} MiB, too little for NCCL to join {len(facts.cards)} GPUs reliably",
+        f"/dev/shm has {size} MiB, too little for NCCL to connect {len(facts.cards)} GPUs reliably",
         bind_advice(facts.environ, "/dev/shm")
         or "start the container with --shm-size=1g; `tflaunch render` sizes it in Compose and Kubernetes",
     )
@@ -40,7 +40,7 @@ def _check_shared_memory(facts: Facts) -> Finding:
 def _check_quota(facts: Facts, cores: int) -> Finding:
     quota = facts.host.cpu_quota
     if not quota or quota >= cores:
-        return ok("cpu", f"{counted(cores, 'core')}, and no quota below that")
+        return ok("cpu", f"{counted(cores, 'core')}, and no lower CPU quota")
     subject = f"the quota is {quota:g} of {counted(cores, 'core')}"
     threads, source = str(facts.loaded.spec.runtime.threads), "runtime.threads"
     if threads == "auto":
@@ -48,11 +48,11 @@ def _check_quota(facts: Facts, cores: int) -> Finding:
         threads = facts.environ.get(source, "")
     if threads.isdecimal() and int(threads) > math.ceil(quota):
         cause = f"{subject}, and {source} asks for {threads} threads, which will be throttled"
-        return warning("threads_over_quota", cause, f"remove {source}, and tflaunch follows the quota")
+        return warning("threads_over_quota", cause, f"remove {source}, so that tflaunch follows the quota")
     if quota < len(facts.cards):
-        cause = f"{subject}, less than one for each GPU, so the cards will wait for their input"
+        cause = f"{subject}, less than one for each GPU, so the GPUs will wait for their input"
         return warning("quota_small", cause, "raise the container's CPU limit (deploy.cpus in the spec)")
-    return note("cpu_quota", f"{subject}; tflaunch sizes the thread pools to it, which plain TensorFlow does not")
+    return note("cpu_quota", f"{subject}; tflaunch sizes TensorFlow's thread pools to match")
 
 
 def _check_lease_folder(facts: Facts) -> Finding:
@@ -63,7 +63,7 @@ def _check_lease_folder(facts: Facts) -> Finding:
     effect = "jobs outside this container do not see its jobs" if writable else "other jobs do not see this user's"
     return warning(
         "lease_folder",
-        f"the lease folder {folder} cannot be written, so {effect}, and `exclusive` cannot hold",
+        f"the lease folder {folder} cannot be written, so {effect}, and `exclusive` cannot work",
         bind_advice(facts.environ, "/var/tmp")
         or f"run `sudo install -d -m 777 {folder}`, mount it into containers, or set TFLAUNCH_LEASE_DIR for all jobs",
     )

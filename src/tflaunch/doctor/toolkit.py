@@ -29,10 +29,12 @@ def check_toolkit(facts: Facts) -> Iterator[Finding]:
     docker = installed("dockerd") or (not facts.host.in_container and installed("docker"))
     podman = installed("podman")
     if not (docker or podman):
-        where = "run doctor on the host for that" if facts.host.in_container else "there is no Docker or Podman here"
+        where = (
+            "run doctor on the host to check them" if facts.host.in_container else "there is no Docker or Podman here"
+        )
         yield unchecked("toolkit", f"the container toolkit and CDI: {where}")
     elif not facts.host.gpus:
-        yield unchecked("toolkit", "the container toolkit and CDI: there is no GPU to grant")
+        yield unchecked("toolkit", "the container toolkit and CDI: there is no GPU to give to a container")
     else:
         specs = [finding for path in cdi.spec_files() if (finding := _check_cdi(path, facts.host))]
         yield from specs
@@ -42,14 +44,14 @@ def check_toolkit(facts: Facts) -> Iterator[Finding]:
             cause = 'the NVIDIA Container Toolkit is missing, so `--gpus` fails with "could not select device driver"'
             yield warning("toolkit_missing", cause, TOOLKIT_STEPS)
         if podman and not specs:
-            cause = f"there is no CDI spec for {cdi.KIND}, so Podman cannot grant a GPU"
+            cause = f"there is no CDI spec for {cdi.KIND}, so Podman cannot give a container a GPU"
             yield warning("cdi_missing", cause, f"with nvidia-container-toolkit, {cdi.how_to_generate()}")
 
     # Opening the usual socket can start a socket-activated engine, so only one that the user names is asked.
     if facts.environ.get("DOCKER_HOST"):
         yield _check_engine(facts)
     elif docker:
-        yield unchecked("engine", "whether the Docker engine answers", "name it in DOCKER_HOST to have it asked")
+        yield unchecked("engine", "whether the Docker engine answers", "set DOCKER_HOST to check it")
     elif podman:
         from tflaunch.launch.engine import PODMAN_SOCKET
 
@@ -73,9 +75,9 @@ def _check_cdi(path: Path, host: Host) -> Finding | None:
     listed = {device.name for device in spec.devices if device.name.startswith(("GPU-", "MIG-"))}
     present = {gpu.uuid for gpu in host.devices if not gpu.mig_enabled}
     if listed and (differing := sorted(listed ^ present)) and not any(gpu.fault for gpu in host.gpus):
-        cause = f"{path} was made for other cards or MIG slices than are here now ({differing[0]})"
+        cause = f"{path} was made for other GPUs or MIG slices than are here now ({differing[0]})"
         return warning("cdi_stale_devices", cause, cdi.how_to_generate(path))
-    return ok("cdi", f"the CDI spec {path} fits this driver and these cards")
+    return ok("cdi", f"the CDI spec {path} matches this driver and these GPUs")
 
 
 def _check_engine(facts: Facts) -> Finding:
@@ -99,16 +101,20 @@ def _ask_engine(environ: Mapping[str, str], has_gpus: bool) -> Finding:
             return warning(
                 "engine_refuses", f"{subject} refuses this user", "join the `docker` group, and log in again"
             )
-        return warning("engine_unreachable", f"{subject} does not answer ({problem})", "start it, or mend DOCKER_HOST")
+        return warning(
+            "engine_unreachable", f"{subject} does not answer ({problem})", "start it, or correct DOCKER_HOST"
+        )
     if has_gpus and gpus.is_too_old:
-        return warning("podman_old", f"{subject} is Podman {gpus.podman}, whose socket grants no GPU", NEWER_PODMAN)
+        return warning(
+            "podman_old", f"{subject} is Podman {gpus.podman}, whose socket ignores requests for GPUs", NEWER_PODMAN
+        )
     if gpus.podman:
         return ok("engine", f"{subject} is Podman {gpus.podman}; render Compose files for it with --cdi")
     has_hook = shutil.which(cdi.HOOK, path=environ.get("PATH"))
     if has_gpus and not has_hook and not gpus.has_cdi and cdi.listed_gpus(cdi.FOLDERS):
-        cause = f"{subject} does not read CDI specs, and NVIDIA's hook is missing, so it cannot grant a GPU"
+        cause = f"{subject} does not read CDI specs, and NVIDIA's hook is missing, so it cannot give a container a GPU"
         return warning("engine_lacks_cdi", cause, f"use Docker 28.2 or later, or {TOOLKIT_STEPS}")
     if gpus.listed and not has_hook:
-        return ok("engine", f"{subject} grants GPUs through CDI only; render Compose files for it with --cdi")
+        return ok("engine", f"{subject} provides GPUs only through CDI; render Compose files for it with --cdi")
     runtimes = ", ".join(sorted(info.get("Runtimes") or {})) or "none"
     return ok("engine", f"{subject} is version {info.get('ServerVersion')}, with the runtimes {runtimes}")

@@ -18,9 +18,9 @@ def check_variables(facts: Facts) -> Iterator[Finding]:
     cuda_names = [name for name in environ if name.upper().startswith("CUDA") and name != VISIBLE_VARIABLE]
     for name in cuda_names:
         if difflib.SequenceMatcher(a=name.upper(), b=VISIBLE_VARIABLE).ratio() > 0.9:
-            yield warning("variable_misspelt", f"{name} is set, and nothing reads it", f"spell it {VISIBLE_VARIABLE}")
+            yield warning("variable_misspelt", f"{name} is set, but nothing reads it", f"spell it {VISIBLE_VARIABLE}")
     if not host.gpus:
-        yield unchecked("visibility", "the visibility variables: there is no card to hide")
+        yield unchecked("visibility", "the visibility variables: there is no GPU to hide")
         return
     try:
         reach = apply_grant(host, environ)
@@ -28,8 +28,10 @@ def check_variables(facts: Facts) -> Iterator[Finding]:
         yield error("grant_mismatch", problem.cause, problem.fix)
         return
     if reach.local_indices:
-        cause = "the container's grant is not known, so an index is the container's own, not the host's"
-        yield note("grant_unknown", cause, "to use the host's, list the granted indices in TFLAUNCH_GRANTED")
+        cause = (
+            "the host's indices of this container's GPUs are not known, so indices in the spec are the container's own"
+        )
+        yield note("grant_unknown", cause, "to use the host's indices, list them in TFLAUNCH_GRANTED, such as 2,3")
     elif host.in_container:
         granted = [gpu.label for gpu in reach.host.devices if gpu.label not in reach.outside]
         yield ok("grant", f"this container has the host's GPU {', '.join(granted)}")
@@ -38,7 +40,7 @@ def check_variables(facts: Facts) -> Iterator[Finding]:
     if value is None:
         yield ok("visibility", f"{VISIBLE_VARIABLE} is not set")
     elif environ.get(PLAN_VARIABLE):
-        yield ok("visibility", f"{VISIBLE_VARIABLE} is set by the enclosing tflaunch run")
+        yield ok("visibility", f"{VISIBLE_VARIABLE} is set by the outer tflaunch run")
     else:
         yield _check_visible(value, reach.host.gpus, environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID")
 
@@ -53,9 +55,9 @@ def _check_visible(value: str, gpus: tuple[Gpu, ...], in_bus_order: bool) -> Fin
         return error("all_hidden", f"{subject} hides every GPU", f"unset {VISIBLE_VARIABLE}")
     if value.strip().lower() == "all":
         cause = f"{subject} hides every GPU: only NVIDIA_VISIBLE_DEVICES knows that word"
-        return error("visible_all", cause, f"unset {VISIBLE_VARIABLE}, which means all")
+        return error("visible_all", cause, f"unset {VISIBLE_VARIABLE} to see every GPU")
     if good and not seen:
-        return error("visible_duplicate", f"{subject} names a card twice, which hides every GPU", "name each card once")
+        return error("visible_duplicate", f"{subject} names a GPU twice, which hides every GPU", "name each GPU once")
     shown = ", ".join(gpu.title for gpu in seen) or "no GPU"
     if good is not None:
         return (warning if seen else error)(
@@ -66,7 +68,7 @@ def _check_visible(value: str, gpus: tuple[Gpu, ...], in_bus_order: bool) -> Fin
     if "-" not in value and not in_bus_order and len({gpu.name for gpu in gpus if gpu.name}) > 1:
         return warning(
             "visible_order",
-            f"{subject} means {shown} to tflaunch and nvidia-smi, but other programs count the fastest card first",
+            f"{subject} means {shown} to tflaunch and nvidia-smi, but other programs count the fastest GPU first",
             "set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs",
         )
     return ok("visibility", f"{subject} leaves {shown}")

@@ -29,8 +29,8 @@ NVML_FAULTS = {
     ),
     15: Fault(
         "gpu_lost",
-        "the card has fallen off the bus (NVML: GPU is lost)",
-        "reboot, and look for Xid 79 in `dmesg`; if it comes back, check the card's power and cooling",
+        "the GPU has fallen off the bus (NVML: GPU is lost)",
+        "reboot, and look for Xid 79 in `dmesg`; if it comes back, check the GPU's power and cooling",
     ),
     18: Fault(
         "version_mismatch",
@@ -39,16 +39,16 @@ NVML_FAULTS = {
     ),
     999: Fault(
         "unknown_error",
-        "the driver answers 'unknown error'; a container gets this when a cgroup update takes its GPUs away",
+        "the driver reports 'unknown error'; in a container, this usually means that a cgroup update removed its GPUs",
         "recreate the container, and grant GPUs through CDI to keep them; outside a container, check `dmesg`",
     ),
 }
 
 NVML_MISSING = Fault(
     "nvml_missing",
-    "the CUDA driver is here, but its library libnvidia-ml.so.1 (NVML) is not",
-    "in a container, request the capabilities `[gpu]` alone, or set NVIDIA_DRIVER_CAPABILITIES=compute,utility; "
-    "on a host, also for `apptainer --nv`, install the driver's utilities, which bring nvidia-smi",
+    "the CUDA driver is installed, but its library libnvidia-ml.so.1 (NVML) is missing",
+    "in a container, request the capabilities `[gpu]` alone, or set NVIDIA_DRIVER_CAPABILITIES=compute,utility; on a "
+    "host, also for `apptainer --nv`, install the driver's utilities, which include nvidia-smi",
 )
 
 
@@ -69,7 +69,7 @@ def no_driver(environ: Mapping[str, str], in_container: bool) -> Fault:
             NO_DRIVER,
             "there is no NVIDIA driver on this Slurm node",
             "run with `srun` or `sbatch` in a partition that has GPUs, and ask for them, as in `--gres=gpu:1`"
-            + "; a container must also be given them" * in_container,
+            + "; in a container, also pass the GPUs to the container" * in_container,
         )
     if environ.get("KUBERNETES_SERVICE_HOST"):
         return Fault(
@@ -98,7 +98,7 @@ def silent_driver(silence: NoAnswer) -> Fault:
 
 def silent_card(silence: NoAnswer) -> Fault:
     fault = silent_driver(silence)
-    return Fault(CARD_HANGS if silence.hung else fault.code, f"asked about this card, {fault.cause}", fault.fix)
+    return Fault(CARD_HANGS if silence.hung else fault.code, f"{fault.cause} for this GPU", fault.fix)
 
 
 COMPUTE_PROHIBITED = Fault(

@@ -65,7 +65,7 @@ class Isolated:
                 state, before, cpu_time = b"".join(stat[:1]), cpu_time, b" ".join(stat[11:13])
                 waited += TICK_S * (state != b"R" or cpu_time != before)
                 if waited >= patience_s:
-                    return NoAnswer(True, f"gives no answer in {patience_s:g}s")
+                    return NoAnswer(True, f"did not answer within {patience_s:g}s")
             elif data := os.read(self._pipe, 1 << 16):
                 self._received += data
             else:
@@ -104,4 +104,4 @@ def _serve(answers: Callable[[], Iterable[bytes]], sender: int) -> NoReturn:
 
 
 def ending(returncode: int) -> str:
-    return f"crashes ({signal.strsignal(-returncode)})" if returncode < 0 else f"ends with status {returncode}"
+    return f"crashed ({signal.strsignal(-returncode)})" if returncode < 0 else f"exited with status {returncode}"

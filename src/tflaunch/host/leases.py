@@ -101,7 +101,7 @@ def locked(folders: Sequence[Path]) -> Iterator[list[Path]]:
             if any(map(folder.samefile, opened)):
                 continue
             if not lock(descriptor, patience_s=LOCK_PATIENCE_S):
-                raise FolderLocked(errno.EBUSY, "another job, perhaps a stopped one, keeps it locked", folder)
+                raise FolderLocked(errno.EBUSY, "another job has locked it, and may be suspended", folder)
             opened.append(folder)
         if not opened:
             raise errors[0]

@@ -46,7 +46,7 @@ def load_host(path: str) -> Host:
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}", fix) from None
     except ValueError as error:
-        raise UsageError(f"{path}: not a description of a host: {error}", fix) from None
+        raise UsageError(f"{path}: not a valid host description: {error}", fix) from None
 
 
 def _shared_memory_mib() -> int | None:

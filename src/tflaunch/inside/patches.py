@@ -81,8 +81,8 @@ def _report(job: Job, feature: Feature, problem: str) -> None:
     cause = f"with {' and '.join(f'{name} {version}' for name, version in versions.items() if version)}: {problem}"
     fix = f"use TensorFlow {releases.TENSORFLOW} with Keras {releases.KERAS}"
     if feature.required(job.plan):
-        job.fail(SpecError(f"{feature.name} cannot work {cause}", f"{fix}, or take that setting out of the spec"))
-    job.notice(f"warning: {feature.name} is not applied {cause}; to have it, {fix}")
+        job.fail(SpecError(f"{feature.name} cannot work {cause}", f"{fix}, or remove that setting from the spec"))
+    job.notice(f"warning: {feature.name} is not applied {cause}; to enable it, {fix}")
 
 
 def _wrapper(job: Job, patch: Patch, original: Callable[..., object]) -> Callable[..., object]:

@@ -114,9 +114,9 @@ def acquire(
     if not claim.held or not all(gpu.memory_total_mib or claim.wanted.exclusive for gpu in plan.gpus):
         own.current.listener("unlimited")
     for gpu in plan.gpus:
-        debug(f"taking GPU {gpu.label} ({gpu.uuid}) for worker {gpu.worker}, booking {gpu.booked_mib} MiB")
+        debug(f"taking GPU {gpu.label} ({gpu.uuid}) for worker {gpu.worker}, reserving {gpu.booked_mib} MiB")
     for other in plan.passed_over:
-        debug(f"passing over GPU {other.label}: {other.reason}")
+        debug(f"not taking GPU {other.label}: {other.reason}")
     debug(
         f"lease {claim.held.token} in {', '.join(map(str, claim.held.folders))}" if claim.held else "no lease is held"
     )
@@ -191,18 +191,18 @@ class _Claim:
             if isinstance(error, leases.FolderLocked) and (needs_lease or can_wait):
                 raise TryLater(
                     f"the lease folder {error.filename} cannot be used: {error.strerror}",
-                    f"`fuser {error.filename}` finds that job; let it go on, or end it",
+                    f"`fuser {error.filename}` finds that job; resume it, or stop it",
                 ) from None
             self.release()
-            cause = f"the lease folder {' or '.join(map(str, self.folders))}: {error.strerror}"
+            cause = f"the lease folder {' or '.join(map(str, self.folders))} cannot be used: {error.strerror}"
             if needs_lease:
-                raise GpuUnavailable(f"`exclusive` needs {cause}", fix) from None
+                raise GpuUnavailable(f"`exclusive` needs a lease, but {cause}", fix) from None
             plan = self._choose(with_rivals(host, self.environ, self.lease), can_wait, ())
-            return self._unseen(plan, f"this job has no lease, for want of {cause}", fix)
+            return self._unseen(plan, f"this job has no lease, because {cause}", fix)
         if self.held and all(leases.is_container_private(folder, self.environ) for folder in self.held.folders):
             fix = f"run `sudo install -d -m 777 {first}` on the host, and mount that folder into the container"
             return self._unseen(
-                plan, "the lease holds only in this container", bind_advice(self.environ, "/var/tmp") or fix
+                plan, "only jobs in this container can see the lease", bind_advice(self.environ, "/var/tmp") or fix
             )
         return plan
 

@@ -38,8 +38,10 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
     if _applied and _applied[0] == spec:  # A notebook's cell, run again.
         return _applied[1]
     if _applied or has_looked_for_devices():
-        reason = "another spec is already applied" if _applied else "TensorFlow has already looked for its GPUs"
-        raise UsageError(f"configure() comes too late: {reason}", "restart the kernel, and call it first")
+        reason = "another spec is already applied" if _applied else "TensorFlow has already initialized its GPUs"
+        raise UsageError(
+            f"configure() was called too late: {reason}", "restart the kernel, and call configure() in the first cell"
+        )
     environ = dict(os.environ)
     cluster = find_cluster(loaded, environ)
     if spec.workers.count > 1 and not cluster:

@@ -16,7 +16,7 @@ from tflaunch.protocol.errors import GpuUnavailable, TflaunchError, TryLater, Us
 from tflaunch.protocol.messages import say
 
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
-TOOLKIT_FIX = "`tflaunch doctor` checks the driver and the NVIDIA Container Toolkit, and gives the steps"
+TOOLKIT_FIX = "run `tflaunch doctor` to check the driver and the NVIDIA Container Toolkit"
 PODMAN_SOCKET = (
     "run `systemctl --user start podman.socket` and `export DOCKER_HOST=unix://$XDG_RUNTIME_DIR/podman/podman.sock`"
 )
@@ -24,13 +24,23 @@ PODMAN_SOCKET = (
 KNOWN_ERRORS: tuple[tuple[str, type[TflaunchError], str, str], ...] = (
     ("could not select device driver", GpuUnavailable, "Docker cannot give a container GPUs", TOOLKIT_FIX),
     ("known GPU vendor", GpuUnavailable, "Docker cannot give a container GPUs", TOOLKIT_FIX),
-    ("unresolvable CDI devices", GpuUnavailable, "the engine's CDI specs lack a card", cdi.how_to_generate()),
-    ("nvidia-container", GpuUnavailable, "the NVIDIA Container Toolkit refused the cards", TOOLKIT_FIX),
-    ("port is already allocated", TryLater, "a port of deploy.ports is taken", "stop its user, or publish another"),
-    ("address already in use", TryLater, "a port of deploy.ports is taken", "stop its user, or publish another"),
+    ("unresolvable CDI devices", GpuUnavailable, "a GPU is missing from the engine's CDI specs", cdi.how_to_generate()),
+    ("nvidia-container", GpuUnavailable, "the NVIDIA Container Toolkit refused the GPUs", TOOLKIT_FIX),
+    (
+        "port is already allocated",
+        TryLater,
+        "a port of deploy.ports is taken",
+        "stop the program that uses it, or publish another port",
+    ),
+    (
+        "address already in use",
+        TryLater,
+        "a port of deploy.ports is taken",
+        "stop the program that uses it, or publish another port",
+    ),
     ("Range of CPUs", UsageError, "deploy.cpus is more than the engine has", "lower it"),
     ("no space left", GpuUnavailable, "the engine's disk is full", "free some with `docker system prune`"),
-    ("invalid reference format", UsageError, "that is not an image's name", "write it like team/train:1.2"),
+    ("invalid reference format", UsageError, "that is not a valid image name", "write it like team/train:1.2"),
     ("bind source path", UsageError, "the engine cannot see a folder", "share it with the engine, or work elsewhere"),
 )
 
@@ -64,7 +74,7 @@ def connect() -> Any:
     address = docker.from_env(version="1.41", use_ssh_client=True).api.base_url
     if urlsplit(address).hostname not in LOCAL_HOSTS:
         raise UsageError(
-            "the Docker engine is on another machine, and --image chooses this one's cards and mounts its folders",
+            "the Docker engine is on another machine, but --image needs this machine's GPUs and folders",
             "run tflaunch there, or use `tflaunch render compose`",
         )
     return docker.from_env()

@@ -23,7 +23,7 @@ def with_variables_expanded(loaded: LoadedSpec, environ: Mapping[str, str]) -> L
     variables = {**environ, **loaded.spec.env}
     spec = _with_folders(loaded.spec, lambda key, folder: _expand(folder, variables, loaded.where(key)))
     if spec.checkpoint.every and not spec.checkpoint.dir:
-        unused = f"{loaded.where('checkpoint.every')}: nothing is saved, as checkpoint.dir is not set"
+        unused = f"{loaded.where('checkpoint.every')}: nothing is saved, because checkpoint.dir is not set"
         loaded = replace(loaded, warnings=(*loaded.warnings, unused))
     return replace(loaded, spec=spec)
 
@@ -58,7 +58,7 @@ def _expand(folder: str, variables: Mapping[str, str], where: str) -> str:
         if not (name := match["name"]):
             raise SpecError(
                 f"{where}: in {folder}, `${{` is not followed by a name and `}}`",
-                "write ${NAME} or ${NAME:-default}, or $${ for the characters themselves",
+                "write ${NAME} or ${NAME:-default}, or $${ for a literal ${",
             )
         # An empty one too, as all such jobs would share one folder.
         if not variables.get(name) and match["default"] is None:
@@ -67,5 +67,5 @@ def _expand(folder: str, variables: Mapping[str, str], where: str) -> str:
 
     expanded = VARIABLE.sub(value, folder)
     if URL.match(expanded) or not expanded.strip():
-        raise SpecError(f"{where}: {folder} gives `{expanded}`, which is no folder's path", INSTEAD_OF_URL)
+        raise SpecError(f"{where}: {folder} gives `{expanded}`, which is not a folder's path", INSTEAD_OF_URL)
     return expanded

@@ -113,7 +113,7 @@ def _ask(command: list[str], environ: Mapping[str, str]) -> Interpreter:
     except OSError as error:
         complaint = str(error.strerror)
     except subprocess.TimeoutExpired:
-        complaint = f"it gave no answer in {ANSWER_S}s"
+        complaint = f"it did not answer within {ANSWER_S}s"
     else:
         if interpreter := read_answer(os.fsdecode(asked.stdout)):
             return interpreter

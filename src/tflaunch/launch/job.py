@@ -70,7 +70,10 @@ def prepare_start(
     applied, applied_spec = as_applied(plan, loaded, interpreter, trace)
     announce(applied, applied_spec, quiet=quiet)
     if not interpreter and not quiet:
-        say(f"{target.description} gets the cards and growth only; limits and strategies reach the Python it starts")
+        say(
+            f"{target.description} is not Python, so only the choice of GPUs and memory growth apply to it; limits "
+            "and strategies apply to any Python that it starts"
+        )
         if unchecked:
             say(f"the versions in {spec.report.expect} are compared when that Python imports TensorFlow")
 
@@ -91,7 +94,7 @@ def choose_python(loaded: LoadedSpec, target: Target) -> JobPython:
     if warning := python.environment_warning():
         say(f"warning: {'; '.join(warning)}")
     elif target.is_python and target.python is None and python.interpreter and not python.interpreter.site:
-        say("warning: the launcher's own Python has no TensorFlow; name your project's environment with --python")
+        say("warning: tflaunch's own Python has no TensorFlow; name your project's environment with --python")
     return python
 
 

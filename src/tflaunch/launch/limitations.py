@@ -22,7 +22,7 @@ def refuse_old_python(loaded: LoadedSpec, cluster: Cluster | None, python: Inter
         own_cluster = "; if the script joins the workers itself, set `strategy: none`" * ("workers" in needed)
         raise SpecError(
             f"{' and '.join(map(loaded.where, needed))} cannot be applied: {_why_no_hook(python)}",
-            f"name a newer Python with --python, or keep the spec to `gpus` and `memory.growth`{own_cluster}",
+            f"name a newer Python with --python, or set only `gpus` and `memory.growth`{own_cluster}",
         )
 
 
@@ -45,7 +45,7 @@ def as_applied(
 def no_hook_warning(spec: Spec, plan: Plan, python: Interpreter | None, trace: str | None = None) -> str | None:
     if not python or python.has_hook:
         return None
-    return f"{_why_no_hook(python)}, so the job gets the cards and growth only{not_applied(spec, plan, trace)}"
+    return f"{_why_no_hook(python)}, so only the choice of GPUs and memory growth apply{not_applied(spec, plan, trace)}"
 
 
 def not_applied(spec: Spec, plan: Plan, trace: str | None) -> str:

@@ -89,9 +89,9 @@ def _from_tf_config(config: _TfConfig, text: str, must_join: bool) -> Cluster:
     others = sorted(set(roles) - {"chief", "worker", "evaluator"})
     if others and must_join:
         raise SpecError(
-            f"TF_CONFIG: found the role {others[0]!r}, and the spec asks for workers that train together; "
-            "allowed then: chief or master, worker, evaluator",
-            "take that role out, or set `strategy: none` if the script uses this cluster itself",
+            f"TF_CONFIG: found the role {others[0]!r}; allowed with `workers` or `strategy: multi_worker`: chief or "
+            "master, worker, evaluator",
+            "remove that role, or set `strategy: none` if the script uses this cluster itself",
         )
     if others or task.type == "evaluator":
         return Cluster((), 0, text)
@@ -113,7 +113,9 @@ def _from_list(environ: Mapping[str, str]) -> Cluster:
 def _from_indexed_job(environ: Mapping[str, str], count: int) -> Cluster:
     job = environ.get("HOSTNAME", "").rpartition("-")[0]
     if not job:
-        raise SpecError("HOSTNAME is not that of an Indexed Job's pod", "list the workers in TFLAUNCH_WORKERS")
+        raise SpecError(
+            "HOSTNAME does not look like the name of an Indexed Job's pod", "list the workers in TFLAUNCH_WORKERS"
+        )
     # The usual arrangement: a headless Service with the Job's name, which is also the pods' subdomain.
     peers = [f"{job}-{index}.{job}:{DEFAULT_PORT}" for index in range(count)]
     return cluster_of(_checked(peers, "HOSTNAME"), _rank(environ, "JOB_COMPLETION_INDEX", count))

@@ -13,7 +13,7 @@ from tflaunch.spec.load import LoadedSpec
 def banner(plan: Plan, loaded: LoadedSpec) -> list[str]:
     lines = [_card_line(gpu, plan) for gpu in plan.gpus]
     if plan.gpus and plan.local_indices:
-        lines.append("these indices are the container's own: the host's are not known")
+        lines.append("GPU indices are the container's own, because the host's are not known")
     return [*lines, _summary(plan, loaded), *_cluster_lines(plan, loaded), *plan.notices]
 
 
@@ -22,11 +22,11 @@ def explanation(plan: Plan, loaded: LoadedSpec) -> list[str]:
     if wanted and wanted.device_ids:
         why = "named in device_ids"
     else:
-        why = "the freest that fit" if wanted and wanted.count != "all" else "every card that fits"
+        why = "most free memory" if wanted and wanted.count != "all" else "every GPU that matches"
     return [
         *([f"Taken ({why}):"] if plan.gpus else []),
         *(f"  {line}" if plan.gpus else line for line in banner(plan, loaded)),
-        *(["Passed over:"] if plan.passed_over else []),
+        *(["Not taken:"] if plan.passed_over else []),
         *(f"  GPU {gpu.label} ({gpu.name or 'unknown'}): {gpu.reason}" for gpu in plan.passed_over),
         "Environment:",
         *(f"  {name}={shlex.quote(value)}" for name, value in plan.env.items()),
@@ -66,8 +66,8 @@ def _cluster_lines(plan: Plan, loaded: LoadedSpec) -> Iterator[str]:
     strategy = loaded.spec.strategy
     if plan.cluster and not plan.cluster.peers and strategy.kind != "none":
         yield (
-            "the cluster in TF_CONFIG is left to the script, as this task is its evaluator "
-            "or it has roles other than chief and worker"
+            "the cluster in TF_CONFIG is left to the script, because this task is its evaluator or it has roles "
+            "other than chief and worker"
         )
     if plan.strategy != "multi_worker" or not plan.gpus:
         return

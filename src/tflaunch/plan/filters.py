@@ -31,7 +31,7 @@ def mismatch(gpu: Gpu, wanted: Gpus) -> str | None:
     if wanted.mig and gpu.mig_profile != wanted.mig:
         return f"not a {wanted.mig} MIG slice"
     if wanted.name and not any(name_matches(name, gpu.name) for name in wanted.name):
-        return f"not named {' or '.join(wanted.name)}"
+        return f"its name does not match {' or '.join(wanted.name)}"
     if wanted.min_compute and (gpu.capability or ()) < wanted.min_compute:
         least = "{}.{}".format(*wanted.min_compute)
         return f"compute capability is {gpu.compute_capability or 'unknown'}, and min_compute is {least}"

@@ -57,14 +57,16 @@ def make_plan(
     except (GpuUnavailable, Busy) as error:
         if not spec.gpus or spec.gpus.fallback != "cpu" or (can_wait and isinstance(error, Busy)):
             raise
-        selection.warnings.append(f"running on the CPU, as `fallback: cpu` allows: {error.cause}")
+        selection.warnings.append(f"running on the CPU (`fallback: cpu`): {error.cause}")
 
     if not cluster and not outer and asks_for_cluster(spec) and (unused := slurm.unused_nodes_warning(environ)):
         selection.warnings.append(unused)
     per_worker = len(gpus) // local_workers
     strategy = settings.strategy_for(spec, per_worker, local_workers > 1 or bool(cluster and cluster.peers[1:]))
     if spec.strategy.kind == "multi_worker" and strategy != "multi_worker":
-        notices.append("multi_worker has one worker here: there is no cluster, and no `workers` count")
+        notices.append(
+            "`strategy: multi_worker` runs as a single worker, because there is no cluster and `workers` is not set"
+        )
     threads = settings.threads_for(spec, host, local_workers, environ)
     reasons = selection.reasons | reach.outside
     return Plan(
@@ -108,7 +110,9 @@ def _choose(selection: Selection, local_workers: int, cluster: Cluster | None) -
         way_out = "; to run without a GPU, set `gpus: {fallback: cpu}`" * (host.fault.code == NO_DRIVER)
         raise GpuUnavailable(host.fault.cause, host.fault.fix + way_out)
     if not host.gpus:
-        fix = "check `nvidia-smi -L`, in a container its grant, and under Slurm the job's `--gres`"
+        fix = (
+            "check `nvidia-smi -L`; in a container, check that it was given GPUs; under Slurm, check the job's `--gres`"
+        )
         raise GpuUnavailable("the driver lists no GPU", fix)
     if ids := wanted.device_ids:
         share = len(ids) // loaded.spec.workers.count
@@ -126,8 +130,8 @@ def _choose(selection: Selection, local_workers: int, cluster: Cluster | None) -
 
 def _several_slices(loaded: LoadedSpec, gpus: list[Gpu], host: Host) -> TflaunchError:
     return SpecError(
-        f"{loaded.where('gpus')}: found a MIG slice beside other devices; allowed: one slice per process, "
-        f"as slices cannot be mirrored{listing(host)}",
+        f"{loaded.where('gpus')}: found a MIG slice together with other devices; allowed: one slice per process, "
+        f"because slices cannot be mirrored{listing(host)}",
         f"run a process per slice: `workers: {len(gpus)}`, with one GPU each",
     )
 
@@ -157,4 +161,7 @@ def _warnings(gpus: list[Gpu], strategy: str, host: Host, environ: Mapping[str, 
         fix = bind_advice(environ, "/dev/shm") or "start with --shm-size=1g"
         yield f"/dev/shm has {host.shm_mib} MiB, and NCCL may fail with so little; {fix}"
     if len(models := dict.fromkeys(gpu.name for gpu in gpus)) > 1:
-        yield f"unequal cards ({', '.join(models)}): each step waits for the slowest, and must fit the smallest"
+        yield (
+            f"the GPUs are different models ({', '.join(models)}): each step waits for the slowest, and must fit in "
+            "the smallest"
+        )

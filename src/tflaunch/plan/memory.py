@@ -42,7 +42,7 @@ def booking_mib(gpu: Gpu, memory: Memory, outer: Handoff | None) -> int:
 
 def misfit(gpu: Gpu, memory: Memory, outer: Handoff | None) -> str | None:
     if (memory.limit or memory.split > 1) and limit_mib(gpu, memory, outer) is None:
-        return "its memory is unknown, so memory.limit must be a size"
+        return "its memory is unknown, so memory.limit must be a size, not a percentage"
     booking = booking_mib(gpu, memory, outer)
     if gpu.memory_total_mib is not None and booking > gpu.memory_total_mib:
         return f"has {gpu.memory_total_mib} MiB, and memory.limit needs {booking} MiB"

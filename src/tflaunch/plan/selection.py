@@ -28,9 +28,9 @@ def check_distinct(loaded: LoadedSpec, host: Host | None = None) -> None:
     if len(set(ids)) < len(ids):
         repeated = next(entry for entry in ids if ids.count(entry) > 1)
         raise SpecError(
-            f"{loaded.where('gpus.device_ids')}: found {repeated} twice; allowed: each card once"
+            f"{loaded.where('gpus.device_ids')}: found {repeated} twice; allowed: each GPU once"
             + (listing(host) if host else ""),
-            "for several logical devices on one card, use memory.split",
+            "for several logical devices on one GPU, use memory.split",
         )
 
 
@@ -67,7 +67,7 @@ class Selection:
         chosen = [self._named(entry, where) for entry in self._as_host_ids(ids, where)]
         for gpu in chosen:
             if chosen.count(gpu) > 1:
-                raise SpecError(f"{where}: two ids name {gpu.title}; allowed: each card once{listing(self.host)}")
+                raise SpecError(f"{where}: two ids name {gpu.title}; allowed: each GPU once{listing(self.host)}")
             if reason := self._never(gpu):
                 fix = gpu.fault.fix if gpu.fault else ""
                 raise GpuUnavailable(f"{where}: {gpu.title} cannot be used: {reason}{listing(self.host)}", fix)
@@ -79,7 +79,7 @@ class Selection:
         for gpu in chosen:
             room, booking = self.sharing.room_mib(gpu), memory.booking_mib(gpu, self.loaded.spec.memory, self.outer)
             if room is not None and room < booking:
-                self.warnings.append(f"{gpu.title} has {room} MiB to spare, less than the limit of {booking} MiB")
+                self.warnings.append(f"{gpu.title} has {room} MiB available, less than the limit of {booking} MiB")
         return chosen
 
     def by_count(self, count: int) -> list[Gpu]:
@@ -96,7 +96,7 @@ class Selection:
         chosen = best_cards(free, count, appeal, self.host.links)
         for gpu in (gpu for gpu in free if gpu not in chosen):
             users = self._intruders(gpu)
-            self.reasons[gpu.label] = f"in use by {users}" if users else "another card is as free or freer"
+            self.reasons[gpu.label] = f"in use by {users}" if users else "another GPU has at least as much free memory"
         return chosen
 
     def every_card(self, workers: int) -> list[Gpu]:
@@ -107,11 +107,15 @@ class Selection:
         if len(free) < (workers if takes_what_is_free else len(fitting)):
             raise self._busy(fitting[:workers] if takes_what_is_free else fitting, free, fitting)
         usable = workers if free[0].is_slice else len(free) - len(free) % workers
-        leftover = "a process can use one MIG slice" if free[0].is_slice else f"left over by {workers} workers"
+        leftover = (
+            "a process can use one MIG slice"
+            if free[0].is_slice
+            else f"left over after dividing the GPUs among {workers} workers"
+        )
         self.reasons |= {gpu.label: leftover for gpu in free[usable:]}
         for gpu in self.host.devices:
             if (gpu.fault and not self._left_out(gpu)) or (gpu in fitting and gpu not in free[:usable]):
-                self.warnings.append(f"{gpu.title} is left out: {self.reasons[gpu.label]}")
+                self.warnings.append(f"{gpu.title} is not used: {self.reasons[gpu.label]}")
         return free[:usable]
 
     def warn_of(self, chosen: Sequence[Gpu]) -> None:
@@ -119,10 +123,12 @@ class Selection:
             if users := self._intruders(gpu):
                 fix = "to wait for a GPU that nobody uses, set `gpus: {idle: true, wait: 1h}`"
                 self.warnings.append(
-                    f"{gpu.title} is in use by {users}, as `exclusive` binds only tflaunch jobs; {fix}"
+                    f"{gpu.title} is in use by {users}, and `exclusive` only keeps other tflaunch jobs away; {fix}"
                 )
             elif self.wanted.idle and use_is_unknown(gpu, self.host.in_container):
-                self.warnings.append(f"{gpu.title} may not be idle: the driver tells neither its memory nor its users")
+                self.warnings.append(
+                    f"{gpu.title} may not be idle: the driver reports neither its memory use nor its processes"
+                )
         for caution in dict.fromkeys(gpu.caution for gpu in chosen if gpu.caution):
             labels = ", ".join(gpu.label for gpu in chosen if gpu.caution == caution)
             self.warnings.append(f"GPU {labels}: {caution.cause}\n  fix: {caution.fix}")
@@ -149,8 +155,8 @@ class Selection:
             return ids
         if moved := [entry for entry in indices if host_labels[entry] != entry]:
             self.warnings.append(
-                f"{where}: {', '.join(moved)} counts within this container, and is the host's GPU "
-                f"{', '.join(host_labels[entry] for entry in moved)}; for the host's indices, set "
+                f"{where}: {', '.join(moved)} is read as an index inside this container, which is the host's GPU "
+                f"{', '.join(host_labels[entry] for entry in moved)}; to use the host's indices, set "
                 f"TFLAUNCH_GRANTED={','.join(str(gpu.index) for gpu in self.host.gpus)}"
             )
         return [host_labels.get(entry, entry) for entry in ids]
@@ -159,17 +165,21 @@ class Selection:
         matches = named_by(entry, self.host)
         if len(matches) > 1:
             raise SpecError(
-                f"{where}: found {entry}, which starts {len(matches)} UUIDs; allowed: a prefix of one"
+                f"{where}: found {entry}, which matches {len(matches)} UUIDs; allowed: a prefix of only one"
                 + listing(self.host)
             )
         return matches[0] if matches else None
 
     def _named(self, entry: str, where: str) -> Gpu:
         if not (gpu := self._matching(entry, where)):
-            local = "; these indices are the container's own, as its grant is not known" * self.reach.local_indices
+            local = (
+                "; these indices are the container's own, because the host's are not known" * self.reach.local_indices
+            )
             raise GpuUnavailable(
                 f"{where}: there is no GPU {entry} here{local}{listing(self.host, self._faults())}",
-                "state the host's ids in TFLAUNCH_GRANTED" if local else "name one of these, or choose by `count`",
+                "set TFLAUNCH_GRANTED to the host's indices of this container's GPUs, such as 2,3"
+                if local
+                else "name one of these, or choose by `count`",
             )
         return gpu
 
@@ -202,13 +212,13 @@ class Selection:
         self.reasons = {gpu.label: reason for gpu in self.host.devices if (reason := self._never(gpu))}
         fitting = [gpu for gpu in self.host.devices if gpu.label not in self.reasons]
         if any(not gpu.is_slice for gpu in fitting):
-            self.reasons |= {gpu.label: "a MIG slice, which `mig` asks for" for gpu in fitting if gpu.is_slice}
+            self.reasons |= {gpu.label: "a MIG slice; set gpus.mig to use one" for gpu in fitting if gpu.is_slice}
             fitting = [gpu for gpu in fitting if not gpu.is_slice]
         if len(fitting) < least:
             faults = [gpu.fault for gpu in self.host.gpus if gpu.fault and not self._left_out(gpu)]
             raise GpuUnavailable(
-                f"{self.loaded.where('gpus')}: the job needs {counted(least, 'GPU')}, and {len(fitting)} here can serve"
-                + listing(self.host, self.reasons),
+                f"{self.loaded.where('gpus')}: the job needs {counted(least, 'GPU')}, but this machine has "
+                f"{len(fitting)} that it can use" + listing(self.host, self.reasons),
                 faults[0].fix if faults else "",
             )
         order = self.reach.order
@@ -249,5 +259,5 @@ class Selection:
     def _busy(self, wanted: list[Gpu], free: list[Gpu], fitting: list[Gpu]) -> Busy:
         lines = "".join(f"\n  {gpu.title}: {self.reasons[gpu.label]}" for gpu in fitting if gpu not in free)
         return Busy(
-            f"the job needs {counted(len(wanted), 'GPU')}, and {len(free)} can be had now{lines}", wanted, fitting
+            f"the job needs {counted(len(wanted), 'GPU')}, but can get only {len(free)} now{lines}", wanted, fitting
         )

@@ -84,7 +84,7 @@ class Sharing:
         if blocking := [lease for lease in holders if alone or lease.exclusive]:
             return "held by " + ", ".join(lease.owner for lease in blocking)
         if self.waiters[gpu.uuid]:
-            return f"kept for {self.waiters[gpu.uuid][0].owner}, which waited first"
+            return f"reserved for {self.waiters[gpu.uuid][0].owner}, which is ahead in the queue"
         if (one_process or wanted.idle) and (users := other_users(gpu)):
             return f"in use by {users}" + ", and in exclusive-process mode" * one_process
         if (room := self.room_mib(gpu)) is None:
@@ -93,5 +93,5 @@ class Sharing:
         for left, needed in ((room, booking_mib), (free, wanted.min_free_memory or 0)):
             if left < needed:
                 others = f" (shared by {', '.join(lease.owner for lease in holders)})" if holders else ""
-                return f"{left} MiB free and unbooked, and {needed} MiB needed{others}"
+                return f"{left} MiB free and not reserved, but {needed} MiB needed{others}"
         return None

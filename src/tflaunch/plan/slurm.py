@@ -15,7 +15,7 @@ FIRST_PORT, BLOCKS, BLOCK_SIZE = 20000, 750, 16
 # Has no factor in common with BLOCKS, so a job's steps get different blocks, far from those of the next jobs.
 BLOCKS_BETWEEN_STEPS = 277
 NOT_ALLOCATED = "not allocated to this Slurm job"
-NO_GPU = "Slurm gave this job no GPU, and those of this node may belong to other jobs"
+NO_GPU = "Slurm gave this job no GPU, and this node's GPUs may belong to other jobs"
 ASK_FOR_GPUS = (
     "ask Slurm for GPUs, as in `--gres=gpu:1`; on a cluster whose Slurm does not manage them, set TFLAUNCH_GRANTED=all"
 )

@@ -46,7 +46,7 @@ def find_reach(host: Host, environ: Mapping[str, str]) -> Reach:
     if outer := read_handoff(environ):
         uuids = cards_within(value, outer.uuids)[0]
         kept = [device for uuid in uuids for device in reach.host.devices if device.uuid == uuid]
-        reach.keep_only(kept, "outside the enclosing tflaunch run")
+        reach.keep_only(kept, "not one of the outer tflaunch run's GPUs")
     elif value is not None:
         kept = cuda_visible(value, reach.host.gpus)
         reach.grant_is_absent |= {reach.outside.get(device.label) for device in kept} == {NOT_REQUESTED}
@@ -153,10 +153,10 @@ def _by_grant(host: Host, stated: str, ids: list[str]) -> Reach:
     named = [named_by(entry, host) for entry in ids]
     if ids != ["none"] and any(len(matches) != 1 for matches in named):
         raise GpuUnavailable(
-            f"TFLAUNCH_GRANTED={stated} does not fit the cards here:{listing(host)}",
-            "make it list the host's ids of the GPUs that the container is given, or render the manifest again",
+            f"TFLAUNCH_GRANTED={stated} does not match the GPUs here:{listing(host)}",
+            "set it to the host's ids of the GPUs that the container is given, or render the manifest again",
         )
-    reach.keep_only([device for matches in named for device in matches], f"not in the grant ({stated})")
+    reach.keep_only([device for matches in named for device in matches], f"not given to this container ({stated})")
     return reach
 
 
@@ -188,7 +188,7 @@ def _as_whole_grant(host: Host, ids: list[str]) -> Reach | None:
         gpus.append(replace(gpu, index=index, slices=tuple(slices)))
     reach = Reach(replace(host, gpus=tuple(gpus)), local_indices=bool(named))
     if any(device.is_slice for device in named) and not numbered:
-        reach.keep_only(named, "not in the grant")
+        reach.keep_only(named, "not given to this container")
     return reach
 
 

@@ -109,7 +109,7 @@ def _ptx_problem(
         needed = f"driver {first} or later" if first else f"a driver for CUDA {cuda}"
         return Problem(
             "driver_too_old_for_card",
-            f"{subject}, and driver {driver} {'cannot' if certain else 'may not'} compile that of CUDA {cuda}",
+            f"{subject}, and driver {driver} {'cannot' if certain else 'may not'} compile PTX from CUDA {cuda}",
             f"install {needed}, or put NVIDIA's cuda-compat package first on LD_LIBRARY_PATH",
             certain,
         )
@@ -138,7 +138,11 @@ def _ptx_problem(
 
 def no_virtual_memory(build: Build) -> Problem:
     cause = f"this vGPU has no virtual memory management, which {build.title} needs"
-    return Problem("no_virtual_memory", cause, "have unified memory enabled for the vGPU, or use an older TensorFlow")
+    return Problem(
+        "no_virtual_memory",
+        cause,
+        "ask your administrator to enable unified memory for the vGPU, or use an older TensorFlow",
+    )
 
 
 def needs_old_cudnn(build: Build, capability: tuple[int, ...]) -> bool:
@@ -154,5 +158,5 @@ def cudnn_problem(build: Build, cudnn: tuple[int, ...]) -> Problem | None:
     if cudnn < CUDNN_THAT_DROPPED_VOLTA:
         return None
     cause = f"cuDNN {dotted(cudnn)} dropped GPUs before compute capability {dotted(TURING)}, so convolutions fail"
-    fix = f"go back to the last release that has them: {old_cudnn_command(build)}"
+    fix = f"go back to the last release that supports them: {old_cudnn_command(build)}"
     return Problem("cudnn_dropped_card", cause, fix, certain=False)

@@ -16,11 +16,11 @@ FIRST_WITH_CUDA_EXTRA = (2, 14)
 CUINIT_FAULTS = {
     3: ("CUDA was started before this process was forked", "use the `spawn` start method, or fork before using a GPU"),
     34: (f"{DRIVER_LIBRARY} is the toolkit's stub, not the driver", "take the `stubs` folder off LD_LIBRARY_PATH"),
-    46: ("the card is busy in exclusive-process mode", "wait for its process, or run `nvidia-smi -c DEFAULT`"),
-    100: ("CUDA sees no card, though NVML does", "check that /dev/nvidia* are present and readable"),
-    802: ("the NVSwitch fabric is not ready", "start nvidia-fabricmanager, of the same version as the driver"),
+    46: ("the GPU is busy in exclusive-process mode", "wait for its process, or run `nvidia-smi -c DEFAULT`"),
+    100: ("CUDA sees no GPU, though NVML does", "check that /dev/nvidia* are present and readable"),
+    802: ("the NVSwitch fabric is not ready", "start nvidia-fabricmanager, in the same version as the driver"),
     803: (f"{DRIVER_LIBRARY} does not match the kernel module", "reboot, or remove the stray copy of that library"),
-    804: ("CUDA's forward-compatibility library cannot drive this card", "remove the cuda-compat package"),
+    804: ("CUDA's forward-compatibility library cannot drive this GPU", "remove the cuda-compat package"),
     999: ("CUDA fails with 'unknown error'", "reload the module: `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`"),
 }
 

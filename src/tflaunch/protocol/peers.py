@@ -42,7 +42,7 @@ class Peers:
         if missing:
             names = ", ".join(f"worker {other} ({addresses[other]})" for other in missing)
             raise TryLater(
-                f"{names} did not come within {timeout:g}s",
+                f"{names} did not connect within {timeout:g}s",
                 "check that it was started and that the port is open, or raise workers.timeout",
             )
         for link in self.links.values():

@@ -19,7 +19,9 @@ DECISIVE = re.compile(
 )
 # conda's CUDA libraries are not Python distributions.
 CONDA_CUDA = re.compile(r"(cudatoolkit|cuda-version|cuda-cudart|libcublas|(?:lib)?cudnn|nccl)-(\d[^-]*)-[^-]+\.json")
-EXPECT_FIX = "use a machine that matches; to accept this one, record a run with --report and expect that"
+EXPECT_FIX = (
+    "use a machine that matches; to accept this one, record a run with --report, and use its run.json in report.expect"
+)
 
 
 def versions_of(python: str, path: list[str], base_prefix: str) -> dict[str, str]:

@@ -45,5 +45,7 @@ INTERVAL = Kind("a time such as 10m, or a count such as `500 steps`", _read_inte
 
 
 class Checkpoint(Section, frozen=True):
-    dir: Annotated[str | None, FOLDER, "Where training is saved, to resume after a stop."] = None
-    every: Annotated[Interval | None, INTERVAL, "How often to save, besides at each epoch's end."] = None
+    dir: Annotated[str | None, FOLDER, "The folder in which training is saved, so that it can resume after a stop."] = (
+        None
+    )
+    every: Annotated[Interval | None, INTERVAL, "How often to save, in addition to the end of each epoch."] = None

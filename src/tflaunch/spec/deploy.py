@@ -33,7 +33,7 @@ from tflaunch.spec.kinds import BOOLEAN, DURATION, PATH, TEXT, choice, integer
 from tflaunch.spec.section import Section
 from tflaunch.spec.slurm import Slurm
 
-Patch = Annotated[dict[str, Any], PATCH, "Merged into the output last, for whatever has no key."]
+Patch = Annotated[dict[str, Any], PATCH, "Merged into the output last, for settings that have no key of their own."]
 
 
 class Compose(Section, frozen=True):
@@ -44,9 +44,13 @@ class Compose(Section, frozen=True):
 
 
 class Kubernetes(Section, frozen=True):
-    platform: Annotated[str, choice("gpu-operator", "gke"), "Whose labels the nodes carry."] = "gpu-operator"
+    platform: Annotated[str, choice("gpu-operator", "gke"), "Which platform's GPU labels the nodes have."] = (
+        "gpu-operator"
+    )
     namespace: Annotated[str | None, DNS_LABEL, "The namespace of every object."] = None
-    runtime_class: Annotated[str | None, OBJECT_NAME, "For clusters whose default runtime gives no GPU."] = None
+    runtime_class: Annotated[
+        str | None, OBJECT_NAME, "The pod's runtimeClassName, for clusters whose default runtime has no GPUs."
+    ] = None
     queue: Annotated[str | None, LABEL_VALUE, "A Kueue local queue."] = None
     service_account: Annotated[str | None, OBJECT_NAME, "The pod's account; without one it gets no API token."] = None
     pull_secrets: Annotated[tuple[str, ...], words(OBJECT_NAME), "Secrets for pulling the image."] = ()
@@ -56,7 +60,7 @@ class Kubernetes(Section, frozen=True):
     priority_class: Annotated[str | None, OBJECT_NAME, "The pod's PriorityClass."] = None
     labels: Annotated[dict[str, str], LABELS, "Labels for every object and pod."] = field(default_factory=dict)
     network_policy: Annotated[bool, BOOLEAN, "Only the job's own pods reach the workers' ports."] = True
-    products: Annotated[tuple[Product, ...], PRODUCTS, "Models of card that tflaunch's table lacks."] = ()
+    products: Annotated[tuple[Product, ...], PRODUCTS, "GPU models that tflaunch doesn't know."] = ()
     patch: Patch = field(default_factory=dict)
 
 
@@ -72,24 +76,26 @@ class GitLab(Section, frozen=True):
 
 class Health(Section, frozen=True):
     port: Annotated[int | None, integer(1, 65535), "The container's port; by default, the first of `ports`."] = None
-    path: Annotated[str, URL_PATH, "The page that answers 200 while the service is well."] = "/"
+    path: Annotated[str, URL_PATH, "The path that returns 200 while the service is healthy."] = "/"
 
 
 class Deploy(Section, frozen=True):
     name: Annotated[str, NAME, "The name of the service or job."] = "train"
     image: Annotated[str, IMAGE, "The image to run."] = "tflaunch:latest"
     command: Annotated[tuple[str, ...], COMMAND, "What follows `tflaunch run`; by default, the image's own."] = ()
-    system_packages: Annotated[tuple[str, ...], words(APT_PACKAGE), "What the image's build installs with apt."] = ()
+    system_packages: Annotated[
+        tuple[str, ...], words(APT_PACKAGE), "Packages that the image's build installs with apt."
+    ] = ()
     kind: Annotated[str, choice("job", "service"), "A job ends; a service is kept running."] = "job"
     replicas: Annotated[int, integer(1, 1024), "How many copies of a service run, each with the spec's GPUs."] = 1
     health: Annotated[Health | None, Health, "A service's HTTP check."] = None
     volumes: Annotated[tuple[Volume, ...], VOLUMES, "Folders of the host, or volume claims."] = ()
-    secrets: Annotated[tuple[Secret, ...], SECRETS, "Variables whose values stay out of every file."] = ()
+    secrets: Annotated[tuple[Secret, ...], SECRETS, "Variables whose values are never written to a file."] = ()
     ports: Annotated[tuple[Port, ...], PORTS, "Ports to publish, on loopback unless an address is given."] = ()
     cpus: Annotated[float | None, CPUS, "The CPU quota of each container."] = None
     memory: Annotated[int | None, RAM, "The most RAM for each container."] = None
     shm_size: Annotated[int | None, RAM, "The size of /dev/shm; by default 1GiB for each GPU."] = None
-    user: Annotated[str | None, USER, "Who the job runs as."] = None
+    user: Annotated[str | None, USER, "The UID or UID:GID that the job runs as."] = None
     grace: Annotated[float, DURATION, "How long a stopped job has to exit before it is killed."] = 60.0
     compose: Annotated[Compose, Compose, "For `render compose`."] = Compose()
     k8s: Annotated[Kubernetes, Kubernetes, "For `render k8s`."] = Kubernetes()

@@ -113,9 +113,12 @@ def _read_command(node: Node) -> tuple[str, ...]:
     except Refused as refused:
         raise Refused(refused.advice or "quote this argument", refused.node) from None
     except ValueError:
-        raise Refused("close the quotation, or write a list") from None
+        raise Refused("close the quote, or write a list") from None
     if isinstance(node.value, str) and {"&&", "||", "|", ";", ">", ">>", "<"} & set(words):
-        raise Refused("no shell reads this; write [sh, -c, '...'], or a list to pass the sign on as it is")
+        raise Refused(
+            "the command is not run by a shell; write [sh, -c, '...'] to use one, or a list to pass this character "
+            "as it is"
+        )
     if words in ([], [""], ["-m"], ["--"]):
         raise Refused("name a script, `-m MODULE` or a program")
     return tuple(words)
@@ -142,7 +145,7 @@ def _read_secret(node: Node) -> Secret:
         return read_item(Secret, node, "deploy.secrets")
     except (Refused, SpecError):
         # The error must not repeat what may be the secret itself.
-        advice = "give only the variable's name; its value comes from where the job runs"
+        advice = "give only the variable's name, not its value"
         raise Refused(advice, Node("(hidden)", node.place, quoted=True)) from None
 
 
@@ -208,7 +211,7 @@ def _plain_data(node: Node) -> Any:
         meant = repr(float(text)).removesuffix(".0")
     else:
         return text
-    raise Refused(f'this has two readings; write "{text}" for the text, or {meant}', node)
+    raise Refused(f'this is ambiguous; write "{text}" for the text, or {meant}', node)
 
 
 def words(kind: Kind) -> Kind:

@@ -22,7 +22,7 @@ STRING_TAG = "tag:yaml.org,2002:str"
 
 PASTED_MISTAKES = {
     "\t": "a tab; indent with spaces, not tabs",
-    "\N{NO-BREAK SPACE}": "a no-break space, as web pages give; type a plain space",
+    "\N{NO-BREAK SPACE}": "a no-break space, often copied from a web page; type a plain space",
     "```": "a Markdown fence; remove it",
 }
 
@@ -89,7 +89,7 @@ class _Builder:
         place = f"{self.source}:{event.start_mark.line + 1}" if self.numbered else self.source
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise SpecError(f"{place}: the alias *{event.anchor} has no finished anchor before it")
+                raise SpecError(f"{place}: the alias *{event.anchor} refers to an anchor that is not defined above it")
             shared, weight, height = self.anchors[str(event.anchor)]
             self.charge(weight, depth + height, place)
             return Node(shared.value, place, shared.quoted)

@@ -58,9 +58,9 @@ def expand_gpus(node: Node) -> dict[str, Node]:
         return {"device_ids": node}
     refuse_leading_zero(word, node)
     if word == "0":
-        raise Refused("this has two readings; write `gpus: [0]` for card 0, or `gpus: none`")
+        raise Refused("this is ambiguous; write `gpus: [0]` for GPU 0, or `gpus: none`")
     if node.quoted:
-        raise Refused(f"this has two readings; write `gpus: [{word}]` for that card, or `gpus: {word}` for that many")
+        raise Refused(f"this is ambiguous; write `gpus: [{word}]` for that GPU, or `gpus: {word}` for that many")
     return {"count": node}
 
 

@@ -123,7 +123,7 @@ def size(smallest_bare: int, *, percent: bool = False) -> Kind:
             return Percent(amount)
         if not unit and amount and (amount < smallest_bare or not amount.is_integer()):
             other = f"{amount * 100:g}%" if percent and amount <= 1 else f"{digits}MiB"
-            raise Refused(f"this number has two readings; write {digits}GiB or {other}")
+            raise Refused(f"this number is ambiguous; write {digits}GiB or {other}")
         mib = int(amount * MIB_PER_UNIT[unit or "m"])
         if mib < 1:
             raise Refused
@@ -132,7 +132,9 @@ def size(smallest_bare: int, *, percent: bool = False) -> Kind:
     def write(value: int | Percent) -> str:
         return f"{value.value:g}%" if isinstance(value, Percent) else f"{value}MiB"
 
-    return Kind("a size such as 3GiB, a number of MiB" + ", or a share such as 25%" * percent, read, int | str, write)
+    return Kind(
+        "a size such as 3GiB, a number of MiB" + ", or a percentage such as 25%" * percent, read, int | str, write
+    )
 
 
 def _read_boolean(node: Node) -> bool:

@@ -93,7 +93,7 @@ def gpus_override(text: str, source: str) -> Node:
     text = text.strip().strip("\"'")
     if re.fullmatch("[0-9]{1,9}", text):
         many = f"count={text} for that many" if int(text) else "none for no GPU"
-        raise SpecError(f"{source}: {text} has two readings", f"write device={text} for that card, or {many}")
+        raise SpecError(f"{source}: {text} is ambiguous", f"write device={text} for that GPU, or {many}")
     if docker := re.fullmatch(r"(device|count)=(.*)", text, re.IGNORECASE):
         key = "count" if "count" in text.lower() or docker[2].lower() == "all" else "device_ids"
         return _nested(["gpus", key], Node(docker[2], source, quoted=True))
@@ -114,7 +114,7 @@ def command_override(words: tuple[str, ...]) -> Node:
     """The layer for `render TARGET -- train.py --epochs 5`."""
     place = "after --"
     if undecodable := [word for word in words if re.search("[\ud800-\udfff]", word)]:
-        raise SpecError(f"{place}: {undecodable[0]!r} is not UTF-8, which a manifest must be")
+        raise SpecError(f"{place}: {undecodable[0]!r} is not valid UTF-8, so it cannot be written to a manifest")
     return _nested(["deploy", "command"], Node([Node(word, place, quoted=True) for word in words], place))
 
 

@@ -140,6 +140,6 @@ def _check_keys_agree(loaded: LoadedSpec) -> None:
         )
     if split > 1 and spec.strategy.all_reduce == "nccl":
         raise SpecError(
-            f"{loaded.where('strategy.all_reduce')}: found nccl, which cannot join the logical devices of one card; "
-            "allowed with memory.split: auto, copy, one_device"
+            f"{loaded.where('strategy.all_reduce')}: found nccl, which cannot connect logical devices on the same "
+            "GPU; allowed with memory.split: auto, copy, one_device"
         )

@@ -35,7 +35,7 @@ def _read_variables(node: Node) -> dict[str, str | None]:
         if name in KEYS_FOR_VARIABLES:
             raise Refused(f"tflaunch sets this variable; use `{KEYS_FOR_VARIABLES[name]}`", key)
         if name.startswith("TFLAUNCH_"):
-            raise Refused("tflaunch reads its own variables before the spec; set this one outside it", key)
+            raise Refused("tflaunch reads this variable before the spec; export it in your shell instead", key)
     return {name: None if value.is_null else text_of(value) for name, value in node.value.items()}
 
 
@@ -45,24 +45,30 @@ VARIABLES = Kind("a mapping of variable names to text", _read_variables, dict[st
 class Gpus(Section, frozen=True):
     short_form = ShortForm(expand_gpus, GPUS_SHORT_FORM)
 
-    device_ids: Annotated[tuple[str, ...], DEVICE_IDS, "These cards, in this order."] = ()
-    count: Annotated[int | str, integer(0, 1024, "all"), "This many of the freest cards, per worker."] = 1
-    among: Annotated[tuple[str, ...], DEVICE_IDS, "`count` chooses among these cards."] = ()
-    exclude: Annotated[tuple[str, ...], EXCLUDED_IDS, "Never these cards."] = ()
-    name: Annotated[tuple[str, ...], NAMES, "Only cards with this in their product name."] = ()
-    min_memory: Annotated[int | None, CARD_SIZE, "Only cards sold with at least this much memory."] = None
-    min_free_memory: Annotated[int | None, CARD_SIZE, "Only cards with this much memory free."] = None
-    min_compute: Annotated[tuple[int, int] | None, CAPABILITY, "Only cards of this compute capability or later."] = None
-    mig: Annotated[str | None, MIG_PROFILE, "MIG slices of this profile instead of whole cards."] = None
-    exclusive: Annotated[bool, BOOLEAN, "No other tflaunch job shares these cards."] = False
-    idle: Annotated[bool, BOOLEAN, "Only cards on which no other program computes."] = False
-    wait: Annotated[float, DURATION, "How long to queue for busy cards."] = 0.0
-    fallback: Annotated[str, choice("error", "cpu"), "What happens when the cards cannot be had."] = "error"
+    device_ids: Annotated[tuple[str, ...], DEVICE_IDS, "These GPUs, in this order."] = ()
+    count: Annotated[
+        int | str,
+        integer(0, 1024, "all"),
+        "How many GPUs each worker gets. Those with the most free memory are chosen.",
+    ] = 1
+    among: Annotated[tuple[str, ...], DEVICE_IDS, "`count` chooses among these GPUs."] = ()
+    exclude: Annotated[tuple[str, ...], EXCLUDED_IDS, "Never these GPUs."] = ()
+    name: Annotated[tuple[str, ...], NAMES, "Only GPUs with this in their product name."] = ()
+    min_memory: Annotated[int | None, CARD_SIZE, "Only GPUs sold with at least this much memory."] = None
+    min_free_memory: Annotated[int | None, CARD_SIZE, "Only GPUs with this much memory free."] = None
+    min_compute: Annotated[tuple[int, int] | None, CAPABILITY, "Only GPUs of this compute capability or later."] = None
+    mig: Annotated[str | None, MIG_PROFILE, "MIG slices of this profile instead of whole GPUs."] = None
+    exclusive: Annotated[bool, BOOLEAN, "No other tflaunch job shares these GPUs."] = False
+    idle: Annotated[bool, BOOLEAN, "Only GPUs on which no other program computes."] = False
+    wait: Annotated[float, DURATION, "How long to queue for busy GPUs."] = 0.0
+    fallback: Annotated[str, choice("error", "cpu"), "What to do when the GPUs are missing, broken or busy."] = "error"
 
 
 class Memory(Section, frozen=True):
     growth: Annotated[bool, BOOLEAN, "Take GPU memory as it is needed, not all at the start."] = True
-    limit: Annotated[int | Percent | None, size(64, percent=True), "The most per logical device and process."] = None
+    limit: Annotated[
+        int | Percent | None, size(64, percent=True), "The most GPU memory for each logical device in each process."
+    ] = None
     split: Annotated[int, integer(1, 64), "Logical devices per GPU."] = 1
 
 
@@ -70,7 +76,9 @@ class Strategy(Section, frozen=True):
     short_form = ShortForm(lambda node: {"kind": node}, STRATEGY.written_as)
 
     kind: Annotated[str, STRATEGY, "How training uses the devices."] = "auto"
-    scope: Annotated[str, choice("fit", "script"), "Attach it to Keras fit, or to the whole script."] = "fit"
+    scope: Annotated[str, choice("fit", "script"), "Apply the strategy to Keras fit only, or to the whole script."] = (
+        "fit"
+    )
     all_reduce: Annotated[str, choice("auto", "nccl", "copy", "one_device"), "How gradients are summed."] = "auto"
 
 
@@ -88,8 +96,10 @@ class Runtime(Section, frozen=True):
     deterministic: Annotated[bool, BOOLEAN, "Use only deterministic kernels."] = False
     seed: Annotated[int | None, integer(0, 2**32 - 1), "Seeds Python, NumPy, TensorFlow and Keras."] = None
     threads: Annotated[int | str, integer(1, 4096, "auto"), "Thread pool size; auto follows the CPU quota."] = "auto"
-    cpu_devices: Annotated[int, integer(1, 64), "Logical CPUs, to rehearse several GPUs without any."] = 1
-    soft_placement: Annotated[bool | None, BOOLEAN, "Move an operation whose device cannot run it."] = None
+    cpu_devices: Annotated[int, integer(1, 64), "Logical CPUs, to try a multi-GPU job on a machine without GPUs."] = 1
+    soft_placement: Annotated[bool | None, BOOLEAN, "Run an operation on another device if its own cannot run it."] = (
+        None
+    )
     log_placement: Annotated[bool, BOOLEAN, "Log the device of every operation."] = False
     allocator: Annotated[str, choice("default", "cuda_malloc_async"), "TensorFlow's GPU allocator."] = "default"
     cache: Annotated[str | None, PATH, "A folder that keeps compiled kernels between runs."] = None
@@ -97,12 +107,12 @@ class Runtime(Section, frozen=True):
 
 class Report(Section, frozen=True):
     dir: Annotated[str | None, FOLDER, "Where run.json and report.html are written."] = None
-    expect: Annotated[str | None, PATH, "A run.json whose cards and versions this machine must match."] = None
+    expect: Annotated[str | None, PATH, "A run.json whose GPUs and versions this machine must match."] = None
 
 
 class Spec(Section, frozen=True):
     version: Annotated[int, integer(1, 1), "The version of the spec's format."] = 1
-    gpus: Annotated[Gpus | None, Gpus, "Which GPUs the job gets; without it, all that there are."] = None
+    gpus: Annotated[Gpus | None, Gpus, "Which GPUs the job gets; by default, all of them."] = None
     memory: Annotated[Memory, Memory, "How it uses their memory."] = Memory()
     strategy: Annotated[Strategy, Strategy, "How it trains on several devices."] = Strategy()
     workers: Annotated[Workers, Workers, "How many processes train together."] = Workers()
@@ -111,4 +121,4 @@ class Spec(Section, frozen=True):
     report: Annotated[Report, Report, "The record of the run."] = Report()
     sweep: Annotated[Sweep, Sweep, "Trials for `sweep`, `render k8s` and `render slurm`."] = Sweep()
     env: Annotated[dict[str, str], VARIABLES, "Environment variables for the job."] = field(default_factory=dict)
-    deploy: Annotated[Deploy, Deploy, "Read by `render` and `run --image` only."] = Deploy()
+    deploy: Annotated[Deploy, Deploy, "How the job runs in a container or on a cluster."] = Deploy()

@@ -14,7 +14,7 @@ from tflaunch.spec.section import Section, ShortForm, keys_of
 def json_schema() -> dict[str, Any]:
     layer = _mapping(Spec)
     profiles = {
-        "description": "Partial specs, laid over this one by --profile.",
+        "description": "Named sets of overrides, chosen with --profile.",
         "type": ["object", "null"],
         "additionalProperties": {"anyOf": [{"$ref": "#/$defs/profile"}, {"type": "null"}]},
     }

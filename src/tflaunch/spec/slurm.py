@@ -18,7 +18,7 @@ def _read_time(node: Node) -> float:
     text = word_of(node)
     if re.fullmatch(r"\d+:\d\d", text):
         first, second = map(int, text.split(":"))
-        raise Refused(f"this has two readings; write {first}h{second}m or {first}m{second}s")
+        raise Refused(f"this is ambiguous; write {first}h{second}m or {first}m{second}s")
     clock = re.fullmatch(r"(?:(\d{1,4})-|(?=.*:.*:))(\d{1,5})(?::([0-5]\d)(?::([0-5]\d))?)?", text)
     parts = zip(clock.groups("0"), (86400, 3600, 60, 1), strict=True) if clock else None
     seconds = sum(int(number) * unit for number, unit in parts) if parts else DURATION.read(node)

@@ -256,7 +256,7 @@ def test_fallback_also_covers_a_failure_found_inside(machine):
     mixed.fail("cuInit", 999)
     finished = run(mixed, "gpus: {fallback: cpu}\nmemory: {limit: 1GiB}", "print(tf.identity(1.0).device)")
     assert "CPU:0" in finished.stdout
-    assert "going on without the GPUs" in finished.stderr
+    assert "continuing without the GPUs" in finished.stderr
 
 
 @pytest.mark.versions(older=False)

@@ -119,7 +119,7 @@ def test_an_index_that_may_come_from_nvidia_smi_gets_a_warning(machine, gpus, fi
     m.write("bin/nvidia-smi", "#!/bin/sh").chmod(0o755)
     errors = run(m, f"import os, subprocess\n{first}\n{then}", gpus, PATH=f"{m.dir}/bin:{m.env['PATH']}").stderr
     assert ("nvidia-smi" in errors) == warned
-    assert ("job.py:3: CUDA_VISIBLE_DEVICES=1 is set after" in errors, "shows those as 2, 3" in errors) == (warned,) * 2
+    assert ("job.py:3: CUDA_VISIBLE_DEVICES=1 is set after" in errors, "numbers them 2, 3" in errors) == (warned,) * 2
 
 
 def test_a_pool_can_still_be_given_os_system(machine):

@@ -32,7 +32,10 @@ def _enforce(job: Job, config: Config) -> Config:
         # This variable beats every other setting, and is the only way to have growth under a limit.
         visibility.real_putenv(GROWTH_VARIABLE, str(_grows(job) or config.gpu_options.allow_growth).lower())
     if plan.limits_mib and (allocator := os.environ.pop("TF_GPU_ALLOCATOR", None)):
-        job.notice(f"{script_place()}: TF_GPU_ALLOCATOR={allocator} is ignored, as it would not keep the limit")
+        job.notice(
+            f"{script_place()}: TF_GPU_ALLOCATOR={allocator} is ignored, because that allocator does not enforce "
+            "memory.limit"
+        )
     if config.device_count.get("CPU", 1) == 1:
         config.device_count["CPU"] = plan.cpu_devices
     if plan.threads and not config.intra_op_parallelism_threads:
@@ -47,10 +50,16 @@ def _grows(job: Job) -> bool:
     planned, script = job.plan.growth, job.state(_ScriptsGrowth)
     by_variable = os.environ.get(GROWTH_VARIABLE, str(planned).lower()) == "true"
     if by_variable != planned:
-        outcome = "turns growth on" if by_variable else "is ignored: growth stays on, as the spec says"
+        outcome = (
+            "turns memory growth on"
+            if by_variable
+            else "is ignored: memory growth stays on; set `memory.growth: false` to turn it off"
+        )
         job.notice(f"{script_place()}: the script's {GROWTH_VARIABLE} {outcome}", "growth")
     if script.enabled and not planned:
-        job.notice(f"{script.place}: the script turns growth on, which the spec had off", "growth")
+        job.notice(
+            f"{script.place}: the script turns memory growth on, although the spec has `memory.growth: false`", "growth"
+        )
     return planned or by_variable or bool(script.enabled)
 
 
@@ -111,7 +120,7 @@ def _set_growth(job: Job, set_growth: Callable[..., None], context: Context, dev
         script.enabled, script.place = enable, script_place()
         compat.show_growth(context, gpus, job.plan.growth or enable)
         if job.plan.growth and not enable:
-            job.notice(f"{script.place}: growth stays on, as the spec says (memory.growth)", "growth")
+            job.notice(f"{script.place}: memory growth stays on; set `memory.growth: false` to turn it off", "growth")
     elif enable not in (script.enabled, job.plan.growth or bool(script.enabled)):
         _unless_too_late(job, set_growth, context, device, enable)
 
@@ -122,7 +131,10 @@ def _unless_too_late(job: Job, change: Callable[..., None], *args: object) -> bo
     except RuntimeError:
         if job.strategies.stage is not PlannedStrategy.ENTERED:
             raise
-        job.notice(f"{script_place()}: ignored, as `scope: script` has already set the devices up", "late")
+        job.notice(
+            f"{script_place()}: this call is ignored, because `strategy.scope: script` has already set up the devices",
+            "late",
+        )
         return False
     return True
 
@@ -173,7 +185,7 @@ _CONFIGURATIONS = (
 _CONTEXT = (compat.CURRENT_CONTEXT, compat.PHYSICAL_DEVICES)
 _SCRIPTS_SET_UP = (Patch(compat.SET_VISIBLE, _set_visible), Patch(compat.SET_LOGICAL, _set_logical))
 GROWTH = Feature(
-    "holding the script's own device set-up to the spec",
+    "limiting the script's own device set-up to the spec",
     lambda plan: plan.uuids or plan.threads or plan.soft_placement or plan.log_placement or plan.scope == "script",
     (
         *_CONFIGURATIONS,

@@ -17,8 +17,8 @@ def for_gpu(job: Job, uuid: str, own_mib: list[float]) -> list[float]:
     allowed, asked = limit * job.plan.split, sum(own_mib)
     if asked != allowed:
         job.notice(
-            f"{script_place()}: the script asks for {asked:.0f} MiB of a GPU and the spec allows {allowed} MiB; "
-            "the lower applies",
+            f"{script_place()}: the script asks for {asked:.0f} MiB of a GPU and the spec allows {allowed} MiB; the "
+            "lower limit applies",
             "limit",
         )
     return own_mib if asked <= allowed else [mib * allowed // asked for mib in own_mib]

@@ -50,9 +50,10 @@ def check_choice(job: Job, value: str) -> None:
     shown = _indices_in_nvidia_smi(tuple(job.plan.uuids))
     if shown != list(range(len(shown))):
         job.notice(
-            f"warning: {script_place()}: {VISIBLE_VARIABLE}={value} is set after a call of nvidia-smi, but counts the "
-            f"job's GPUs from 0; nvidia-smi shows those as {', '.join(map(str, shown))}\n"
-            "  fix: ask pynvml, which counts as the job does; or set UUIDs; or let `gpus: 1` take the freest GPU",
+            f"warning: {script_place()}: {VISIBLE_VARIABLE}={value} is set after a call to nvidia-smi, but this "
+            f"variable numbers the job's GPUs from 0, and nvidia-smi numbers them {', '.join(map(str, shown))}\n  "
+            "fix: use UUIDs; or use pynvml, which numbers GPUs as the job does; or let `gpus: 1` choose the GPU with "
+            "the most free memory",
             "nvidia-smi",
         )
 

@@ -44,7 +44,7 @@ def _hardware_problems(job: Job, build: Build) -> Iterator[compatibility.Problem
 def _fail_or_fall_back(job: Job, problem: GpuUnavailable) -> None:
     if not job.plan.fallback_to_cpu:
         job.fail(problem)
-    job.notice(f"warning: going on without the GPUs, as `fallback: cpu` allows: {problem.cause}", "fallback")
+    job.notice(f"warning: continuing without the GPUs (`fallback: cpu`): {problem.cause}", "fallback")
 
 
 def _count_gpus(job: Job, list_devices: Callable[[Context], None], context: Context) -> None:

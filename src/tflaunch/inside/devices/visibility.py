@@ -42,8 +42,8 @@ def _within_grant(job: Job, value: str | None) -> list[str]:
     kept, outside = cards_within(value, job.plan.uuids)
     if outside and job.plan.uuids:
         job.notice(
-            f"{script_place()}: {VISIBLE_VARIABLE}={value} counts within the job's {len(job.plan.uuids)} "
-            f"GPU(s), from 0; ignoring {','.join(outside)}",
+            f"{script_place()}: {VISIBLE_VARIABLE}={value} refers to the job's {len(job.plan.uuids)} GPU(s), numbered "
+            f"from 0; ignoring {','.join(outside)}",
             "visibility",
         )
     return kept
