@@ -1,9 +1,11 @@
-"""Runs scripts of the corpus with one import of TensorFlow: corpus_runner.py OUTPUT_FOLDER NAME...
+"""Runs scripts of the corpus with one import of TensorFlow: corpus_runner.py OUTPUT_FOLDER NAME[-SEED]...
 
 For each it records `results`, what tflaunch said, and which replicas really computed a Dense layer, and how often.
 """
 
 import collections
+import functools
+import importlib
 import json
 import os
 import runpy
@@ -11,20 +13,29 @@ import sys
 import traceback
 from pathlib import Path
 
-import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
 
+if os.environ.get("TF_USE_LEGACY_KERAS"):  # The scripts say `import keras`.
+    sys.modules["keras"] = importlib.import_module("tf_keras")
+keras = importlib.import_module("keras")
 CORPUS = Path(__file__).parent / "corpus"
 WORKER = json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {}).get("index")
 calls = collections.Counter()
+# XLA cannot call Python, so its replicas are noted as they are traced.
+compiled = set()
 dense_call = keras.layers.Dense.call
 
 
-def witnessed_call(layer, inputs, training=None):
-    outputs = dense_call(layer, inputs, training)
+@functools.wraps(dense_call)
+def witnessed_call(layer, inputs, **_):
+    outputs = dense_call(layer, inputs)
     context = tf.distribute.get_replica_context()
     if context is None or context.num_replicas_in_sync == 1:
+        return outputs
+    if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        compiled.add(f"{tf.get_static_value(context.replica_id_in_sync_group)} of {context.num_replicas_in_sync}")
         return outputs
 
     def note(replica):
@@ -38,18 +49,22 @@ def witnessed_call(layer, inputs, training=None):
 
 def run(name, folder):
     calls.clear()
+    compiled.clear()
     sys.modules.pop("common", None)
-    keras.backend.clear_session(free_memory=False)
+    keras.backend.clear_session(**({"free_memory": False} if keras.__version__ >= "3" else {}))
     print(f"==== {name}", file=sys.stderr, flush=True)
     try:
-        results = runpy.run_path(str(CORPUS / f"{name}.py"), run_name="__main__")["results"]
+        script, _, seed = name.partition("-")
+        results = runpy.run_path(str(CORPUS / f"{script}.py"), {"SEED": int(seed or 0)}, "__main__")["results"]
         record = {"results": {key: np.asarray(value, "float64").tolist() for key, value in results.items()}}
     except Exception:
         record = {"error": traceback.format_exc()}
-    Path(folder, f"{name}.{WORKER or 0}.json").write_text(json.dumps(record | {"replicas": calls}))
+    Path(folder, f"{name}.{WORKER or 0}.json").write_text(
+        json.dumps({**record, "replicas": calls, "compiled": sorted(compiled)})
+    )
 
 
-keras.layers.Dense.call = witnessed_call
+keras.layers.Dense.call = tf.autograph.experimental.do_not_convert(witnessed_call)
 sys.path.insert(0, str(CORPUS))
 for script in sys.argv[2:]:
     if WORKER is not None:  # A cluster is joined once, so its scripts share the process.

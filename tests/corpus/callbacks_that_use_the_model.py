@@ -2,10 +2,10 @@
 
 import keras
 import tensorflow as tf
-from common import fit, network, x, y
+from common import fit, network, storage, x, y
 
 model = network()
-kernel = model.weights[0].value
+kernel = storage(model.weights[0])
 traced = tf.function(lambda: tf.reduce_sum(model(x[:2])))
 traced()
 seen = []
@@ -33,4 +33,4 @@ class Meddler(keras.callbacks.Callback):
         )
 
 
-results = fit(model, batch_size=25, callbacks=[Meddler()]) | {"seen": seen}
+results = {**fit(model, batch_size=25, callbacks=[Meddler()]), "seen": seen}

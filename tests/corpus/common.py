@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 keras.utils.set_random_seed(1)
@@ -11,10 +12,16 @@ x = _random.normal(size=(75, 6)).astype("float32")
 y = x[:, :1] * 2 - x[:, 1:2] + 1
 classes = (x[:, 0] > 0).astype("int32") + (x[:, 1] > 0.5)
 tokens = _random.integers(1, 12, (75, 5))
+padded = np.where(np.arange(5) < _random.integers(1, 6, (75, 1)), tokens, 0)
 
 
 def network(*middle, outputs=1):
     return keras.Sequential([keras.Input((6,)), layers.Dense(5, "tanh"), *middle, layers.Dense(outputs)])
+
+
+def named(name, results):
+    """For a script with several fits."""
+    return {f"{name} {key}": value for key, value in results.items()}
 
 
 def outcome(model, history=None):
@@ -24,4 +31,9 @@ def outcome(model, history=None):
 
 def fit(model, *data, optimizer="sgd", loss="mse", compiled=None, **options):
     model.compile(optimizer, loss, **(compiled or {}))
-    return outcome(model, model.fit(*(data or (x, y)), **{"epochs": 2, "verbose": 0} | options))
+    return outcome(model, model.fit(*(data or (x, y)), **{"epochs": 2, "verbose": 0, **options}))
+
+
+def storage(weight):
+    """The tf.Variable behind a weight. In Keras 2 that is the weight itself."""
+    return weight if isinstance(weight, tf.Variable) else weight.value

@@ -7,7 +7,7 @@ from keras import layers
 
 class Counter(layers.Layer):
     def build(self, shape):
-        self.rows = self.add_weight((), "zeros", trainable=False, name="rows")
+        self.rows = self.add_weight(shape=(), initializer="zeros", trainable=False, name="rows")
 
     def call(self, inputs):
         self.rows.assign_add(tf.cast(tf.shape(inputs)[0], tf.float32))

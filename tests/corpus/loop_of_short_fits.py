@@ -18,4 +18,4 @@ after_the_first = Counted.traces
 for start in range(0, 48, 16):
     model.set_weights([weight * 0.9 for weight in model.get_weights()])
     model.fit(x[start : start + 16], y[start : start + 16], verbose=0)
-results = outcome(model) | {"later_traces": Counted.traces - after_the_first}
+results = {**outcome(model), "later_traces": Counted.traces - after_the_first}

@@ -15,7 +15,7 @@ with strategy.scope():
 def step(rows, targets):
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum((model(rows) - targets) ** 2) / 24
-    optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights))
 
 
 run = tf.function(lambda batch: strategy.run(step, args=batch))

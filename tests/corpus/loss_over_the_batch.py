@@ -5,10 +5,10 @@ import tensorflow as tf
 from common import fit, network, x, y
 
 
-class Worst(keras.Metric):
+class Worst(keras.metrics.Metric):
     def __init__(self):
         super().__init__(name="worst")
-        self.worst = self.add_variable((), "zeros")
+        self.worst = self.add_weight(name="worst", shape=(), initializer="zeros")
 
     def update_state(self, y_true, y_pred, sample_weight=None):
         self.worst.assign(tf.maximum(self.worst, tf.reduce_max(tf.abs(y_true - y_pred))))

@@ -6,7 +6,6 @@ from common import fit, network
 
 keras.mixed_precision.set_global_policy("mixed_float16")
 model = network()
-results = fit(
-    model, batch_size=15, optimizer=keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**18)
-)
-results["scale"] = np.log2(model.optimizer.dynamic_scale.numpy())
+optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**18)
+results = fit(model, batch_size=15, optimizer=optimizer)
+results["scale"] = np.log2((optimizer.dynamic_scale if keras.__version__ >= "3" else optimizer.loss_scale).numpy())

@@ -13,9 +13,9 @@ class Model(keras.Sequential):
             predicted = self(data[0])
             loss = self.compute_loss(y=data[1], y_pred=predicted)
         gradients, _ = tf.clip_by_global_norm(tape.gradient(loss, self.trainable_weights), 1.0)
-        for weight, gradient in zip(self.trainable_weights, gradients, strict=True):
+        for weight, gradient in zip(self.trainable_weights, gradients):
             weight.assign_sub(0.1 * gradient)
-        self.compute_metrics(*data, predicted)
+        self.compute_metrics(*data, predicted, None)
         return {metric.name: metric.result() for metric in self.metrics}
 
 

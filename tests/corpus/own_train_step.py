@@ -14,12 +14,10 @@ class Pair(keras.Model):
         self.error = keras.metrics.Mean(name="error")
 
     def train_step(self, rows):
-        for part, optimizer in zip([self.encoder, self.decoder], self.optimizers, strict=True):
+        for part, optimizer in zip([self.encoder, self.decoder], self.optimizers):
             with tf.GradientTape() as tape:
                 error = tf.reduce_mean((self.decoder(self.encoder(rows)) - rows) ** 2)
-            optimizer.apply_gradients(
-                zip(tape.gradient(error, part.trainable_weights), part.trainable_weights, strict=True)
-            )
+            optimizer.apply_gradients(zip(tape.gradient(error, part.trainable_weights), part.trainable_weights))
         self.error.update_state(error, sample_weight=tf.shape(rows)[0])
         return {"error": self.error.result(), "last": error}
 

@@ -5,7 +5,7 @@ import numpy as np
 from common import fit, network, x, y
 
 
-class Rows(keras.utils.PyDataset):
+class Rows(keras.utils.Sequence):
     order = np.arange(75)
 
     def __len__(self):

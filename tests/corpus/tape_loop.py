@@ -8,5 +8,5 @@ model, optimizer = network(), keras.optimizers.SGD(0.05)
 for _ in range(4):
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean((model(x) - y) ** 2)
-    optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights))
 results = outcome(model)

@@ -120,7 +120,8 @@ def tf_config(cluster, role="worker", index=0, **others):
 def test_a_given_tf_config_is_honoured(cpu, cluster, strategy, is_chief):
     environ = {"TF_CONFIG": tf_config(cluster)}
     plan = json.loads(cpu.tflaunch("plan", "--json", env=environ).stdout)
-    assert (plan["env"]["TF_CONFIG"], plan["strategy"]) == (environ["TF_CONFIG"], strategy)
+    without_empty_roles = tf_config({role: tasks for role, tasks in cluster.items() if tasks})
+    assert (json.loads(plan["env"]["TF_CONFIG"]), plan["strategy"]) == (json.loads(without_empty_roles), strategy)
     assert ("left to the script" in cpu.tflaunch("plan", env=environ).stdout) == (strategy == "none")
     asked = cpu.run("python", "-c", "import tflaunch; print(tflaunch.is_chief())", env=environ)
     assert asked.stdout == f"{is_chief}\n"
@@ -254,7 +255,7 @@ def test_a_missing_chief_is_named(cpu):
     assert (finished.returncode, f"worker 0 ({addresses[0]})" in finished.stderr) == (75, True)
 
 
-@pytest.mark.versions(keras3=True)
+@pytest.mark.versions
 @pytest.mark.slow
 def test_unseeded_workers_see_each_row_once_and_end_alike_behind_a_proxy(cpu):
     dead_proxy = f"http://{free_addresses(1)[0]}"
@@ -298,7 +299,7 @@ def test_a_scripts_own_multi_worker_strategy_gets_keras_mended(cpu, release):
 
 
 @pytest.mark.slow
-@pytest.mark.versions(keras3=True)
+@pytest.mark.versions
 def test_workers_with_two_devices_each_make_four_replicas(cpu):
     script = """
         import keras, numpy as np

@@ -86,17 +86,23 @@ def test_with_a_name_of_the_devices_moved_a_limit_is_refused_and_cards_and_growt
     ],
     ids=["auto", "named", "cluster"],
 )
-@pytest.mark.parametrize("later", ["tensorflow", "keras"])
-def test_a_fit_that_cannot_be_vouched_for_warns_under_auto_and_is_otherwise_refused(cpu, later, options, status):
+def test_a_fit_that_cannot_be_distributed_warns_under_auto_and_is_otherwise_refused(cpu, options, status):
     moved = ("python/distribute/distribute_lib.py", "_get_default_replica_mode", "_default_replica_mode")
-    install_edited(cpu, later, *([LATER_TENSORFLOW, moved] if later == "tensorflow" else [LATER_KERAS]))
+    install_edited(cpu, "tensorflow", LATER_TENSORFLOW, moved)
     finished = cpu.tflaunch("run", *options, cpu.write("job.py", FIT))
     assert (finished.returncode, finished.stdout) == (status, "" if status else "1.0\n"), finished.stderr
-    cause = (
-        "_get_default_replica_mode is missing" if later == "tensorflow" else "not distribute the fit of keras 3.99.0"
-    )
+    cause = "_get_default_replica_mode is missing"
     assert any(cause in line and ("error" if status else "warning") in line for line in finished.stderr.splitlines())
     assert "replicas, which share" not in finished.stderr
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_trial_step_decides_whether_a_later_keras_is_distributed(cpu, is_right):
+    mixes_rows = ("src/layers/core/dense.py", "ops.matmul(inputs,", "ops.matmul(inputs * ops.sum(inputs) / 8,")
+    install_edited(cpu, "keras", LATER_KERAS, *([] if is_right else [mixes_rows]))
+    finished = cpu.tflaunch("run", *TWO, cpu.write("job.py", FIT))
+    assert finished.stdout == "1.0\n", finished.stderr
+    assert [len(said(finished, words)) for words in ("runs on 2 replicas", "sit idle")] == [is_right, not is_right]
 
 
 @pytest.mark.full
@@ -125,16 +131,6 @@ def test_a_build_that_ignores_the_number_of_cpus_gets_a_warning(cpu):
 
 
 KERAS_2 = [release for release in older_releases() if release.keras_release < (3,)]
-
-
-@pytest.mark.parametrize("old", [KERAS_2[0], *(pytest.param(r, marks=pytest.mark.full) for r in KERAS_2[1:])], ids=str)
-def test_keras_2_trains_on_one_device_and_refuses_what_it_would_not_apply(cpu, old):
-    old.use_on(cpu).write("job.py", FIT)
-    finished = cpu.tflaunch("run", *TWO, "job.py")
-    assert (finished.stdout, len(said(finished, "sit idle"))) == ("1.0\n", 1), finished.stderr
-    for setting in ("strategy=mirrored", "checkpoint.dir=saved"):
-        refused = cpu.tflaunch("run", *TWO, "--set", setting, "job.py")
-        assert (refused.returncode, refused.stdout) == (78, ""), refused.stderr
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def apply_to_nvml(job: Job, binding: str) -> None:
 
 
 def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
-    from tflaunch.inside.cluster import joining
+    from tflaunch.inside.cluster import joining, own_rows
     from tflaunch.inside.devices import context, presence
     from tflaunch.inside.loops import own_cluster
     from tflaunch.inside.replicas import idle, strategy
@@ -41,7 +41,7 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     _mention_if_untested(job, "TensorFlow", tensorflow, releases.TENSORFLOW)
     joining.claim_membership(job)
     devices = (log_level.NO_GPU_ERROR, presence.GPU_CHECK, context.GROWTH, context.LIMITS, context.CPU_DEVICES)
-    strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER, own_cluster.WATCH)
+    strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER, own_cluster.WATCH, own_rows.SPLIT_INPUT)
     patches.apply(job, *devices, *strategies, trace.PROFILE, shuffles.DATASETS)
     patches.apply(job, loops.UNSAVED_LOOPS)
     stopping.prepare(job)
@@ -62,21 +62,27 @@ def _apply_plan_to_keras(job: Job, keras: ModuleType) -> None:
     from tflaunch.inside.runtime import settings
 
     if releases.release_of(keras.__version__) < (3,):
-        patches.apply(job, settings.keras2_precision(keras.__name__), *unsupported.for_keras2(keras.__name__))
+        from tflaunch.inside.loops import libraries
+
+        library = libraries.keras_2(keras.__name__)
+        loops = (unsupported.keras2_checkpoints(keras.__name__), library.trace, library.distribution)
+        patches.apply(job, settings.keras2_precision(keras.__name__), *loops, *library.for_workers)
         return
     _mention_if_untested(job, "Keras", keras, releases.KERAS)
     patches.apply(job, settings.KERAS3_PRECISION)
     if keras.config.backend() != "tensorflow":
         unsupported.note_other_backend(job, keras.config.backend())
         return
-    from tflaunch.inside.cluster import saving
-    from tflaunch.inside.loops import intercept
-    from tflaunch.inside.runtime import shuffles
+    from tflaunch.inside.loops import libraries
 
-    # Finding every name does not prove that an untested Keras gives the same numbers on replicas.
-    distribution = intercept.DISTRIBUTED_FIT if releases.KERAS.covers(keras.__version__) else unsupported.UNTESTED_FIT
-    loops = (intercept.CHECKPOINTS, intercept.TRACED_FIT, distribution)
-    patches.apply(job, *loops, saving.ATOMIC_SAVES, shuffles.ARRAYS)
+    # No trial checks Keras's own distribution, which is what `scope: script` gives.
+    is_tried = job.plan.scope != "script" and releases.release_of(keras.__version__) >= releases.KERAS.oldest
+    library = libraries.KERAS_3
+    distribution = (
+        library.distribution if is_tried or releases.KERAS.covers(keras.__version__) else unsupported.UNTESTED_FIT
+    )
+    loops = (library.checkpoints, library.trace, distribution)
+    patches.apply(job, *loops, *library.for_workers)
     patches.apply(job, unsupported.SUMMED_GRADIENTS, unsupported.CHANGE_OF_BACKEND)
 
 

@@ -82,9 +82,6 @@ def _from_tf_config(config: _TfConfig, text: str, must_join: bool) -> Cluster:
         # The chief's older name, which TensorFlow's strategies refuse.
         config.cluster["chief"] = config.cluster.pop("master")
         config.task.type = "chief" if config.task.type == "master" else config.task.type
-        document = msgspec.json.decode(text)
-        task = document.get("task", {}) | {"type": config.task.type, "index": config.task.index}
-        text = msgspec.json.encode(document | {"cluster": config.cluster, "task": task}).decode()
     roles, task = config.cluster, config.task
     others = sorted(set(roles) - {"chief", "worker", "evaluator"})
     if others and must_join:
@@ -100,6 +97,10 @@ def _from_tf_config(config: _TfConfig, text: str, must_join: bool) -> Cluster:
     if len(chief := roles.get("chief", [])) > 1:
         raise SpecError(f"TF_CONFIG: found {len(chief)} chiefs; allowed: one")
     peers = _checked([*chief, *roles.get("worker", [])], "TF_CONFIG")
+    # A role was renamed, or was empty, which crashes TensorFlow's strategies.
+    if (document := msgspec.json.decode(text))["cluster"] != roles:
+        own = document.get("task", {}) | {"type": task.type, "index": task.index}
+        text = msgspec.json.encode(document | {"cluster": roles, "task": own}).decode()
     return Cluster(tuple(peers), task.index + (len(chief) if task.type == "worker" else 0), text)
 
 

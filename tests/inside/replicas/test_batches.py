@@ -12,17 +12,11 @@ from tflaunch.inside.replicas.batches import Batch
 def test_the_pieces_hold_each_row_once_and_weigh_by_their_rows(rows, replicas):
     dense = tf.range(1, rows + 1)[:, None]
     batch = ({"dense": dense, "sparse": tf.sparse.from_dense(dense)}, None)
-    pieces = [batches.piece_of(batch, replica, replicas, split=True) for replica in range(replicas)]
+    pieces = [batches.piece_of(batch, replica, replicas) for replica in range(replicas)]
     inputs = [piece.data[0] for piece in pieces]
     np.testing.assert_array_equal(tf.concat([each["dense"] for each in inputs], 0), dense)
     np.testing.assert_array_equal(tf.concat([tf.sparse.to_dense(each["sparse"]) for each in inputs], 0), dense)
     assert [float(piece.share) for piece in pieces] == pytest.approx([len(each["dense"]) / rows for each in inputs])
-
-
-def test_of_a_batch_that_is_not_split_only_the_first_replica_counts():
-    batch = (tf.ones((1, 2)),)
-    pieces = [batches.piece_of(batch, replica, 2, split=False) for replica in range(2)]
-    assert [(piece.data is batch, piece.share) for piece in pieces] == [(True, 1), (True, 0)]
 
 
 def test_rows_are_known_only_where_the_parts_agree():

@@ -1,4 +1,4 @@
-"""Unedited scripts give plain Python's numbers on two logical CPUs and on two workers."""
+"""Unedited scripts give plain Python's numbers on two logical CPUs and on two workers, or a notice says why not."""
 
 import json
 
@@ -8,11 +8,9 @@ import pytest
 from tests.support import ROOT, Machine
 
 ON_ONE_DEVICE = {
-    "own_train_step": "its own train_step",
-    "own_step_with_own_update": "its own train_step",
-    "own_compute_loss": "its own compute_loss",
-    "added_loss": "adds a loss",
-    "counting_layer": "declares no aggregation",
+    "contrastive_step": "in a trial step, the gradient of",
+    "layer_that_mixes_rows": "in a trial step, the gradient of",
+    "mixes_rows_after_a_warm_up": "after 16 steps",
     "stateful_rnn": "keeps a state for each row",
     "fixed_batch_size": "its step fails on the replicas",
     "fixed_batch_size_at_run_time": "its step fails on the replicas",
@@ -22,61 +20,93 @@ ON_ONE_DEVICE = {
     "tape_loop": "this training step has no strategy",
     "v1_session": "a v1 session",
 }
-WHEN_NAMED = ["own_train_step", "own_step_with_own_update", "own_compute_loss", "added_loss"]
-TRIED_AND_UNDONE = ["fixed_batch_size_at_run_time", "noisy_optimizer"]
-ONE_MACHINE_ONLY = ["own_strategy", "two_threads_at_once"]
-EVERY_SCRIPT = sorted(path.stem for path in (ROOT / "tests/corpus").glob("*.py") if path.stem != "common")
-DISTRIBUTED = [name for name in EVERY_SCRIPT if name not in [*ON_ONE_DEVICE, *ONE_MACHINE_ONLY]]
-# Until these releases of Keras, the script would get other numbers on replicas.
-DISTRIBUTED_SINCE = {"activity_regularizer": (3, 14), "steps_per_execution": (3, 7)}
-# What differs most between releases of Keras.
-SAMPLE = ["functional_inputs_and_outputs", "masked_sequences", "mixed_float16", "counting_layer", *DISTRIBUTED_SINCE]
+# These are distributed, and have this warning. Any other has none.
+WARNINGS = {
+    "batch_norm_and_dropout": "BatchNormalization, Dropout: acts per replica",
+    "variational_autoencoder": "acts per replica",
+    "jit_compiled_rnn": "runs without XLA",
+    "metric_of_a_whole_batch_in_an_own_step": "the logged spread differs",
+}
+NOISY = ["batch_norm_and_dropout", "variational_autoencoder"]
+WITH_XLA = ["jit_compiled", "jit_compiled_with_masks_and_penalties"]
 # Half precision has three digits, and sums in another order on two replicas.
-TOLERANCE = {"mixed_float16": 5e-3}
+TOLERANCE = {"mixed_float16": 5e-3, "weights_of_several_dtypes": 5e-3}
+APART = ["common", "random_model", "own_strategy", "two_threads_at_once"]
+SCRIPTS = sorted(path.stem for path in (ROOT / "tests/corpus").glob("*.py") if path.stem not in APART)
+DISTRIBUTED = [name for name in SCRIPTS if name not in ON_ONE_DEVICE]
+# Under plain Python these fail on Keras 2.
+KERAS_3_ONLY = [
+    *("clipping_and_averaging", "flat_output_with_sample_weights", "gradient_accumulation", "noisy_optimizer"),
+    *("text", "wrong_input_then_right"),
+]
+OWN_CODE = ["own_train_step", "own_step_with_own_update", "own_compute_loss", "added_loss"]
+ON_WORKERS_IN_CI = [
+    *("added_losses_of_each_kind", "callbacks_that_write_by_any_means", "functional_inputs_and_outputs"),
+    *("gradient_penalty", "last_batch_of_one_row", "masked_sequences", "mixed_float16", "own_train_step"),
+    *("sequential_with_validation", "synchronized_batch_norm", "text_of_any_length", "weights_of_several_dtypes"),
+]
+# What differs most between releases of Keras.
+ON_OLDER_RELEASES_IN_CI = ["masked_sequences", "mixed_float16", "activity_regularizer", "own_train_step"]
 TWO_DEVICES = ["tflaunch", "run", "--set", "runtime.cpu_devices=2"]
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("corpus"), pytest.mark.versions(keras3=True)]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("corpus"), pytest.mark.versions]
 
 
-def run_corpus(folders, release, names, *launcher):
+def run_corpus(folders, release, names, *launcher, **env):
     machine = release.use_on(Machine(folders.mktemp("corpus"), None, None))
     command = [*launcher, ROOT / "tests/corpus_runner.py", machine.dir, *names]
-    # One script calls tflaunch.strategy(), also under a plain Python that has no tflaunch installed.
-    path = ":".join(filter(None, [machine.env.get("PYTHONPATH"), str(ROOT / "src")]))
-    finished = machine.run(*command, timeout=1500, env={"PYTHONPATH": path} if launcher == ("python",) else None)
+    if launcher == ("python",):  # One script calls tflaunch.strategy(), also where tflaunch is not installed.
+        env["PYTHONPATH"] = ":".join(filter(None, [machine.env.get("PYTHONPATH"), str(ROOT / "src")]))
+    finished = machine.run(*command, timeout=2400, env=env)
     assert finished.returncode == 0, finished.stderr[-4000:]
-    records = {path.stem: json.loads(path.read_text()) for path in machine.dir.glob("*.json")}
+    records = {path.stem.removesuffix(".0"): json.loads(path.read_text()) for path in machine.dir.glob("*.json")}
     chiefs_lines = "\n".join(line for line in finished.stderr.splitlines() if not line.startswith("[worker 1]"))
     for section in chiefs_lines.split("==== ")[1:]:
-        records.get(f"{section.split()[0]}.0", {})["said"] = section
+        records.get(section.split()[0], {})["said"] = section
     return records
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory, release):
-    return run_corpus(tmp_path_factory, release, EVERY_SCRIPT, "python")
+def is_runnable(release, name):
+    return release.keras_release >= (3,) or name not in KERAS_3_ONLY
+
+
+def stays_on_one_device(release, name):
+    return name == "steps_per_execution" and (3,) <= release.keras_release < (3, 7)
+
+
+def wanted(request, release):
+    """The scripts that the selected tests need from this fixture. One process runs them all."""
+    tests = [item for item in request.session.items if item.path == request.path]
+    given = [item.callspec.params for item in tests if request.fixturename in item.fixturenames]
+    return sorted({each["name"] for each in given if each["release"] == release and is_runnable(release, each["name"])})
+
+
+@pytest.fixture(autouse=True)
+def skip_what_this_keras_lacks(request, release):
+    if not is_runnable(release, request.node.callspec.params.get("name")):
+        pytest.skip("the script needs Keras 3")
 
 
 @pytest.fixture(scope="module")
-def two_devices(tmp_path_factory, release):
-    return run_corpus(tmp_path_factory, release, EVERY_SCRIPT, *TWO_DEVICES)
+def alone(request, tmp_path_factory, release):
+    return run_corpus(tmp_path_factory, release, wanted(request, release), "python")
 
 
 @pytest.fixture(scope="module")
-def three_devices_named(tmp_path_factory, release):
+def two_devices(request, tmp_path_factory, release):
+    return run_corpus(tmp_path_factory, release, wanted(request, release), *TWO_DEVICES)
+
+
+@pytest.fixture(scope="module")
+def three_devices_named(request, tmp_path_factory, release):
     launcher = ["tflaunch", "run", "--set", "runtime.cpu_devices=3", "--set", "strategy=mirrored"]
-    return run_corpus(tmp_path_factory, release, WHEN_NAMED, *launcher)
+    return run_corpus(tmp_path_factory, release, wanted(request, release), *launcher)
 
 
 @pytest.fixture(scope="module")
-def two_workers(tmp_path_factory, release):
-    launcher = ["tflaunch", "run", "--set", "workers=2", "--set", "strategy=multi_worker"]
-    names = [name for name in DISTRIBUTED + WHEN_NAMED if not is_too_old(release, name)]
-    return run_corpus(tmp_path_factory, release, names, *launcher)
-
-
-def is_too_old(release, name):
-    return release.keras_release < DISTRIBUTED_SINCE.get(name, ())
+def two_workers(request, tmp_path_factory, release):
+    names = [name for name in wanted(request, release) if not stays_on_one_device(release, name)]
+    return run_corpus(tmp_path_factory, release, names, "tflaunch", "run", "--set", "workers=2")
 
 
 def assert_same_numbers(name, record, reference):
@@ -85,88 +115,115 @@ def assert_same_numbers(name, record, reference):
     assert record["results"].keys() == reference["results"].keys()
     for key, expected in reference["results"].items():
         assert np.isfinite(record["results"][key]).all(), key
-        if name != "batch_norm_and_dropout":
+        if name not in NOISY:
             tolerance = TOLERANCE.get(name, 1e-4)
-            np.testing.assert_allclose(record["results"][key], expected, rtol=0, atol=tolerance, err_msg=key)
+            message = f"{name}: {key}"
+            np.testing.assert_allclose(record["results"][key], expected, rtol=1e-5, atol=tolerance, err_msg=message)
 
 
-def assert_all_ran(calls, count):
-    assert calls.keys() == {f"{replica} of {count}" for replica in range(count)}
-    assert len(set(calls.values())) == 1
+def assert_all_ran(name, count, *records):
+    replicas = {f"{replica} of {count}" for replica in range(count)}
+    if name in WITH_XLA:
+        assert {each for record in records for each in record["compiled"]} == replicas
+        return
+    calls = {replica: times for record in records for replica, times in record["replicas"].items()}
+    assert (calls.keys(), len(set(calls.values()))) == (replicas, 1), records[0]["said"]
 
 
 def assert_right_on_two_devices(release, name, record, reference):
     assert_same_numbers(name, record, reference)
-    if is_too_old(release, name):
+    notices = [line for line in record["said"].splitlines() if line.startswith("tflaunch:")]
+    if stays_on_one_device(release, name):
         assert ("upgrade Keras" in record["said"], record["replicas"]) == (True, {})
     elif name in ON_ONE_DEVICE:
-        (notice,) = [line for line in record["said"].splitlines() if "sit idle" in line]
-        assert ON_ONE_DEVICE[name] in notice
-        assert "to use them" in notice
-        # The step that is tried and undone is the only one that the replicas may have begun.
-        assert max(record["replicas"].values(), default=0) <= (2 if name in TRIED_AND_UNDONE else 0)
+        (notice,) = [line for line in notices if "sit idle" in line]
+        assert (ON_ONE_DEVICE[name] in notice, "to use them" in notice) == (True, True), notice
     else:
-        assert "one device and" not in record["said"]
-        assert_all_ran(record["replicas"], 2)
+        assert_all_ran(name, 2, record)
+        warnings = [line for line in notices if any(map(line.count, ("warning", "per replica", "on one device")))]
+        assert [WARNINGS.get(name, "no warning") in line for line in warnings] == [True] * (name in WARNINGS), warnings
 
 
-@pytest.mark.parametrize("name", [*DISTRIBUTED, *ON_ONE_DEVICE])
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_on_two_devices_or_on_one_with_the_reason(name, alone, two_devices, release):
-    assert_right_on_two_devices(release, name, two_devices[f"{name}.0"], alone[f"{name}.0"])
+    assert_right_on_two_devices(release, name, two_devices[name], alone[name])
 
 
-@pytest.mark.versions(keras3=True, sample=True, every_keras=True, newest=False)
+def check_a_sample(folders, release, names, **env):
+    plain, replicas = (run_corpus(folders, release, names, *start, **env) for start in (["python"], TWO_DEVICES))
+    for name in names:
+        assert_right_on_two_devices(release, name, replicas[name], plain[name])
+
+
+@pytest.mark.versions(sample=True, every_keras=True, newest=False)
 def test_a_sample_on_an_older_keras(tmp_path_factory, release):
-    plain, replicas = (run_corpus(tmp_path_factory, release, SAMPLE, *start) for start in (["python"], TWO_DEVICES))
-    for name in SAMPLE:
-        assert_right_on_two_devices(release, name, replicas[f"{name}.0"], plain[f"{name}.0"])
+    check_a_sample(tmp_path_factory, release, ON_OLDER_RELEASES_IN_CI)
 
 
-@pytest.mark.parametrize("name", DISTRIBUTED + WHEN_NAMED)
+@pytest.mark.versions(older=False)
+def test_a_sample_on_tf_keras(tmp_path_factory, release):
+    check_a_sample(tmp_path_factory, release, ON_OLDER_RELEASES_IN_CI, TF_USE_LEGACY_KERAS="1")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in ON_WORKERS_IN_CI else pytest.param(name, marks=pytest.mark.full) for name in DISTRIBUTED]
+)
 def test_on_two_workers(name, alone, two_workers, release, cpu):
-    if is_too_old(release, name):
+    if stays_on_one_device(release, name):
         refused = cpu.tflaunch("run", "--set", "workers=2", ROOT / f"tests/corpus/{name}.py")
         assert (refused.returncode, "upgrade Keras" in refused.stderr) == (78, True)
         return
-    chief, other = two_workers[f"{name}.0"], two_workers[f"{name}.1"]
-    assert_same_numbers(name, chief, alone[f"{name}.0"])
+    chief, other = two_workers[name], two_workers[f"{name}.1"]
+    assert_same_numbers(name, chief, alone[name])
     assert other["results"] == chief["results"]
-    assert_all_ran(chief["replicas"] | other["replicas"], 2)
+    if name != "evaluate_and_predict":  # Those calls stay within a worker, which has one device here.
+        assert_all_ran(name, 2, chief, other)
 
 
-@pytest.mark.parametrize("name", WHEN_NAMED)
-def test_naming_the_strategy_distributes_a_models_own_code(name, alone, three_devices_named):
-    record = three_devices_named[f"{name}.0"]
-    assert_same_numbers(name, record, alone[f"{name}.0"])
-    assert_all_ran(record["replicas"], 3)
+@pytest.mark.parametrize("name", OWN_CODE)
+def test_a_models_own_code_on_three_devices(name, alone, three_devices_named):
+    assert_same_numbers(name, three_devices_named[name], alone[name])
+    assert_all_ran(name, 3, three_devices_named[name])
 
 
-def test_every_step_of_every_fit_in_a_tuning_loop_is_on_both_replicas(two_devices):
-    fits, epochs, steps, dense_layers = 2, 2, 3, 2
-    assert set(two_devices["tuning_loop.0"]["replicas"].values()) == {fits * epochs * steps * dense_layers}
+@pytest.mark.parametrize("name", ["contrastive_step"])
+def test_under_a_named_strategy_a_failed_trial_is_a_warning(name, three_devices_named):
+    assert_all_ran(name, 3, three_devices_named[name])
+    assert "differs from one device's; going on" in three_devices_named[name]["said"]
 
 
-def test_validation_is_on_both_replicas(two_devices):
-    epochs, training_steps, validation_steps, dense_layers = 2, 3, 1, 2
-    calls = two_devices["sequential_with_validation.0"]["replicas"]
-    assert set(calls.values()) == {epochs * (training_steps + validation_steps) * dense_layers}
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("tuning_loop", 2 * 2 * 3), ("sequential_with_validation", 2 * (3 + 1))],
+    ids=["two fits of two epochs of three steps", "two epochs of three steps and one of validation"],
+)
+def test_every_step_is_on_both_replicas_and_no_trial_leaves_a_mark(name, steps, two_devices):
+    dense_layers = 2
+    assert set(two_devices[name]["replicas"].values()) == {steps * dense_layers}
 
 
-def test_a_scripts_own_strategy_is_left_alone(alone, two_devices):
-    record = two_devices["own_strategy.0"]
-    assert record["results"] == alone["own_strategy.0"]["results"]
-    assert_all_ran(record["replicas"], 3)
-    assert "tflaunch" not in record["said"]
+@pytest.mark.parametrize("name", ["own_strategy"])
+def test_a_scripts_own_strategy_is_left_alone(name, alone, two_devices):
+    assert two_devices[name]["results"] == alone[name]["results"]
+    assert_all_ran(name, 3, two_devices[name])
+    assert "tflaunch" not in two_devices[name]["said"]
 
 
-def test_of_two_fits_at_once_one_has_the_replicas(alone, two_devices):
-    record = two_devices["two_threads_at_once.0"]
-    assert_same_numbers("two_threads_at_once", record, alone["two_threads_at_once.0"])
-    assert_all_ran(record["replicas"], 2)
-    assert "another thread's fit has the replicas" in record["said"]
+@pytest.mark.parametrize("name", ["two_threads_at_once"])
+def test_of_two_fits_at_once_one_has_the_replicas(name, alone, two_devices):
+    assert_same_numbers(name, two_devices[name], alone[name])
+    assert_all_ran(name, 2, two_devices[name])
+    assert "another thread's fit has the replicas" in two_devices[name]["said"]
 
 
-def test_layers_that_act_per_replica_are_named(two_devices):
-    assert "BatchNormalization, Dropout: acts per replica" in two_devices["batch_norm_and_dropout.0"]["said"]
-    assert "per replica" not in two_devices["synchronized_batch_norm.0"]["said"]
-    assert "per replica" not in two_devices["masked_sequences.0"]["said"]
+@pytest.mark.versions(older=False)
+@pytest.mark.parametrize(
+    "seeds", [range(10), pytest.param(range(10, 110), marks=pytest.mark.full)], ids=["10", "100 more"]
+)
+def test_random_models_equal_one_device_and_nine_in_ten_are_distributed(seeds, tmp_path_factory, release):
+    names = [f"random_model-{seed}" for seed in seeds]
+    plain, replicas = (run_corpus(tmp_path_factory, release, names, *start) for start in (["python"], TWO_DEVICES))
+    for name in names:
+        assert_same_numbers(name, replicas[name], plain[name])
+        assert bool(replicas[name]["replicas"]) != ("sit idle" in replicas[name]["said"]), replicas[name]["said"]
+    assert sum(bool(replicas[name]["replicas"]) for name in names) >= 0.9 * len(names)

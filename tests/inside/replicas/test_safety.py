@@ -4,33 +4,16 @@ import keras
 import pytest
 import tensorflow as tf
 
-from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.keras3 import Keras3Model
 from tflaunch.inside.compat.model import Mode
-from tflaunch.inside.replicas import safety, tracing
+from tflaunch.inside.replicas import safety, tracing, whole_batch
 from tflaunch.inside.replicas.batches import Batch
-from tflaunch.inside.replicas.distribution import summary_of
+from tflaunch.inside.replicas.failures import summary_of
 
 
 class OwnStep(keras.Sequential):
     def train_step(self, data):
         return super().train_step(data)
-
-
-class Counter(keras.layers.Layer):
-    def __init__(self, **options):
-        super().__init__()
-        self.count = self.add_weight((), "zeros", trainable=False, **options)
-
-    def call(self, rows):
-        self.count.assign_add(1)
-        return rows
-
-
-class Penalty(keras.layers.Layer):
-    def call(self, rows):
-        self.add_loss(keras.ops.mean(rows))
-        return rows
 
 
 def adapted(*middle, kind=keras.Sequential, loss="mse", **compiled):
@@ -40,29 +23,27 @@ def adapted(*middle, kind=keras.Sequential, loss="mse", **compiled):
 
 
 def traced(adapter):
-    graph = tracing.one_device_graph(adapter, Mode.TRAIN, Batch((tf.ones((4, 2)), tf.ones((4, 2)))))
-    first = adapter.storage(adapter.model.weights[0]).device
-    return list(safety.after_tracing(adapter, graph, compat.written_variables(graph), first))
+    tracing.one_device_graph(adapter, Mode.TRAIN, Batch((tf.ones((4, 2)), tf.ones((4, 2)))))
+    return adapter
 
 
-def test_own_code_is_a_doubt_and_running_eagerly_is_certain():
-    assert list(safety.before_tracing(adapted())) == []
-    assert [each.doubt for each in safety.before_tracing(adapted(kind=OwnStep))] == [True]
-    assert [each.doubt for each in safety.before_tracing(adapted(kind=OwnStep, run_eagerly=True))] == [False, True]
+def test_an_own_step_is_left_to_the_trial_and_running_eagerly_is_not():
+    assert list(safety.before_tracing(adapted(kind=OwnStep), Mode.TRAIN)) == []
+    (obstacle,) = safety.before_tracing(adapted(run_eagerly=True), Mode.TRAIN)
+    assert "runs eagerly" in obstacle.cause
 
 
 @pytest.mark.parametrize(
-    ("layer", "causes"),
+    ("model", "is_own"),
     [
-        (keras.layers.BatchNormalization, []),
-        (lambda: Counter(aggregation="sum"), []),
-        (Counter, ["declares no aggregation"]),
-        (Penalty, ["may be a mean or a sum"]),
+        (lambda: adapted(keras.layers.BatchNormalization(), metrics=["mae"]), False),
+        (lambda: adapted(kind=OwnStep), True),
+        (lambda: adapted(keras.layers.Lambda(lambda rows: rows)), True),
+        (lambda: adapted(loss=lambda true, predicted: true - predicted), True),
     ],
 )
-def test_the_trace_shows_state_that_replicas_could_not_merge(layer, causes):
-    obstacles = traced(adapted(layer()))
-    assert all(cause in each.cause and each.doubt for cause, each in zip(causes, obstacles, strict=True))
+def test_which_steps_have_the_scripts_own_code(model, is_own):
+    assert safety.has_own_code(traced(model()), Mode.TRAIN) is is_own
 
 
 @pytest.mark.parametrize(
@@ -77,9 +58,7 @@ def test_the_trace_shows_state_that_replicas_could_not_merge(layer, causes):
     ],
 )
 def test_only_kerass_row_by_row_losses_and_metrics_do_without_the_whole_batch(compiled, whole):
-    adapter = adapted(**compiled)
-    traced(adapter)
-    assert safety.needs_whole_batch(adapter) is whole
+    assert whole_batch.is_needed(traced(adapted(**compiled))) is whole
 
 
 def test_layers_that_act_per_replica():
@@ -92,16 +71,6 @@ def test_layers_that_act_per_replica():
     assert safety.per_replica_layers(adapted(*quiet)) == []
     noisy = layers.GaussianNoise(1.0), layers.BatchNormalization()
     assert safety.per_replica_layers(adapted(*noisy)) == ["BatchNormalization", "GaussianNoise"]
-
-
-def test_a_metric_that_a_layer_updates_is_named():
-    class Watcher(Penalty):
-        def __init__(self):
-            super().__init__()
-            self.mean = keras.metrics.Mean(name="activity")
-
-    assert safety.metrics_fed_by_layers(adapted(adapted(metrics=["mae"]).model, metrics=["mae"])) == []
-    assert safety.metrics_fed_by_layers(adapted(Watcher())) == ["activity"]
 
 
 def test_an_error_is_summed_up_by_its_cause():

@@ -23,7 +23,7 @@ print(json.dumps(seen + [tf.random.shuffle(tf.range(40)).numpy().tolist()]))
 """
 
 
-@pytest.mark.versions(keras3=True, sample=True, newest=False)
+@pytest.mark.versions(newest=False)
 def test_each_row_is_seen_once_in_an_order_that_changes_with_the_epoch(cpu):
     finished = cpu.tflaunch("run", "--set", "workers=2", cpu.write("job.py", SCRIPT))
     assert (finished.returncode, "batches differ" in finished.stderr) == (0, False), finished.stderr

@@ -35,7 +35,8 @@ class Share(NamedTuple):
     def bounds(self, rows: Any) -> tuple[Any, Any]:
         """The rows of this worker's replicas. A batch too small to give each replica one is not split."""
         start, stop = self.rank * rows // self.workers, (self.rank + 1) * rows // self.workers
-        return tf.where(rows < self.replicas, 0, start), tf.where(rows < self.replicas, rows, stop)
+        is_split = rows >= self.replicas
+        return tf.where(is_split, start, tf.zeros_like(rows)), tf.where(is_split, stop, rows)
 
 
 class _Pipeline(NamedTuple):
@@ -52,13 +53,15 @@ class OwnRows:
     def __init__(self, original: Dataset, share: Share) -> None:
         """Raises ValueError, with the reason, for a pipeline that cannot be split."""
         self._share = share
+        # It owns the tables, Python functions and shuffles' state that the split pipeline uses.
+        self._original = original
         pipeline = _take_apart(original)
         with tf.device("/device:CPU:0"):
             # For each recent batch, a checksum of this worker's rows and one of all the undecoded rows.
             self._log = tf.Variable(tf.zeros((REMEMBERED_BATCHES, 2), tf.int64), trainable=False)
             self._logged = tf.Variable(0, dtype=tf.int64, trainable=False)
             rows = self._undecoded_batches(pipeline).map(self._cut)
-            self.dataset = self._whole_batches(_decoded(rows.unbatch(), pipeline), pipeline, original)
+            self.dataset = self._whole_batches(_decoded(rows.unbatch(), pipeline), pipeline)
         if self.dataset.element_spec != original.element_spec:
             raise ValueError("the split pipeline's shapes would differ")
 
@@ -72,7 +75,7 @@ class OwnRows:
 
     def _key(self, batch: Nest) -> Tensor:
         first = tf.nest.flatten(batch)[0]
-        start, stop = self._share.bounds(tf.shape(first)[0])
+        start, stop = self._share.bounds(tf.shape(first, tf.int64)[0])
         return _checksum([first[start:stop]])
 
     def _undecoded_batches(self, pipeline: _Pipeline) -> Dataset:
@@ -99,36 +102,39 @@ class OwnRows:
 
     @_plain
     def _cut(self, *batch: Nest) -> Nest:
-        """This worker's rows, each with a label: how many it has of that batch, the batch's size and its checksum."""
+        """This worker's rows, each with a label: its batch's size and checksum."""
         parts = tf.nest.flatten(batch)
-        size = tf.shape(parts[0])[0]
+        size = tf.shape(parts[0], tf.int64)[0]
         start, stop = self._share.bounds(size)
         # As in an unsplit pipeline, inputs that were augmented earlier may rightly differ between the workers.
         targets = tf.nest.flatten(batch[1]) if len(batch) > 1 else parts
-        label = tf.stack([tf.cast(stop - start, tf.int64), tf.cast(size, tf.int64), _checksum(targets)])
+        label = tf.stack([size, _checksum(targets)])
         return (tf.tile(label[None], [stop - start, 1]), *(part[start:stop] for part in parts))
 
-    def _whole_batches(self, rows: Dataset, pipeline: _Pipeline, original: Dataset) -> Dataset:
-        @_plain
-        def filled(labels: Any, *parts: Tensor) -> Nest:
-            size = tf.cast(labels[0, 1], tf.int32)
-            start, stop = self._share.bounds(size)
-            sources = tf.clip_by_value(tf.range(size), start, stop - 1) - start
-            whole = [
-                tf.ensure_shape(tf.gather(part, sources), spec.shape)
-                for part, spec in zip(parts, _specs(pipeline.batch))
-            ]
-            for stage in _of_kind(Kind.MAP, pipeline.after):
-                whole = datasets.map_function(stage)(*whole)
-            entry = tf.stack([self._key(whole), labels[0, 2]])
-            self._log.scatter_nd_update([[self._logged.assign_add(1) % REMEMBERED_BATCHES]], [entry])
-            return tf.nest.pack_sequence_as(original.element_spec, whole)
+    def _whole_batches(self, rows: Dataset, pipeline: _Pipeline) -> Dataset:
+        original = self._original
 
-        dataset = rows.group_by_window(
-            key_func=_plain(lambda label, *_: label[0]),
-            reduce_func=_plain(lambda count, group: group.batch(count)),
-            window_size_func=_plain(lambda count: count),
-        ).map(filled)
+        @_plain
+        def count(size: Tensor) -> Any:
+            start, stop = self._share.bounds(size)
+            return stop - start
+
+        @_plain
+        def filled(size: Tensor, own: Dataset) -> Dataset:
+            # They repeat to fill the batch, in such a way that the first of them falls in its own place.
+            start, _ = self._share.bounds(size)
+            return own.repeat().skip(-start % count(size)).take(size).batch(size)
+
+        @_plain
+        def finished(labels: Any, *parts: Tensor) -> Nest:
+            batch = [tf.ensure_shape(part, spec.shape) for part, spec in zip(parts, _specs(pipeline.batch))]
+            for stage in _of_kind(Kind.MAP, pipeline.after):
+                batch = datasets.map_function(stage)(*batch)
+            entry = tf.stack([self._key(batch), labels[0, 1]])
+            self._log.scatter_nd_update([[self._logged.assign_add(1) % REMEMBERED_BATCHES]], [entry])
+            return tf.nest.pack_sequence_as(original.element_spec, batch)
+
+        dataset = rows.group_by_window(_plain(lambda label, *_: label[0]), filled, window_size_func=count).map(finished)
         if (batches := original.cardinality()) != tf.data.UNKNOWN_CARDINALITY:
             dataset = dataset.apply(tf.data.experimental.assert_cardinality(batches))
         if prefetches := _of_kind(Kind.PREFETCH, pipeline.after):
@@ -142,7 +148,7 @@ def split(dataset: object, share: Share) -> OwnRows | None:
     """None if this worker must read all of this input."""
     try:
         own_rows = OwnRows(dataset, share)
-    except (ValueError, tf.errors.OpError) as reason:
+    except Exception as reason:  # The script's own pipeline is always right.
         debug(f"every worker reads all of the training input: {reason}")
         return None
     debug("each worker runs the input's maps on its own rows only")

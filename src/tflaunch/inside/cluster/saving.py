@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
 from tflaunch.inside.cluster.agreeing import agree, is_chief
-from tflaunch.inside.compat import keras3
 from tflaunch.inside.compat.protocols import CallbackList, Model
+from tflaunch.inside.compat.target import Target
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
 
@@ -49,8 +49,9 @@ def _save_atomically(job: Job, save: Callable[[Model, object], object], model: M
     return result
 
 
-ATOMIC_SAVES = Feature(
-    "saving a model from several workers",
-    lambda plan: plan.peers,
-    tuple(Patch(target, _save_atomically) for target in keras3.SAVING),
-)
+def atomic_saves(targets: Sequence[Target]) -> Feature:
+    return Feature(
+        "saving a model from several workers",
+        lambda plan: plan.peers,
+        tuple(Patch(target, _save_atomically) for target in targets),
+    )

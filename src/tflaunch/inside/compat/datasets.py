@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -75,10 +74,13 @@ def input_of(stage: Dataset) -> Dataset:
     return stage._inputs()[0]
 
 
-def all_stages(dataset: Dataset) -> Iterator[Dataset]:
-    yield dataset
-    for each in dataset._inputs():
-        yield from all_stages(each)
+def all_stages(dataset: Dataset) -> list[Dataset]:
+    found, waiting = {}, [dataset]
+    while waiting:
+        if id(stage := waiting.pop()) not in found:
+            found[id(stage)] = stage
+            waiting += stage._inputs()
+    return list(found.values())
 
 
 def map_function(stage: Dataset) -> MapFunction:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -44,10 +44,6 @@ class Storage(Tensor, Protocol):
     def assign(self, value: object, read_value: bool = True) -> object: ...
 
 
-class MirroredStorage(Storage, Protocol):
-    values: Sequence[Storage]
-
-
 class HasVariables(Protocol):
     name: str
     variables: list[Variable]
@@ -59,13 +55,10 @@ class Metric(HasVariables, Protocol):
 
 class Optimizer(HasVariables, Protocol):
     learning_rate: float
-    apply: Callable[..., object]
-    apply_gradients: Callable[..., object]
-
-    def scale_loss(self, loss: Tensor) -> Tensor: ...
 
 
 class Layer(HasVariables, Protocol):
+    built: bool
     trainable: bool
     activity_regularizer: object
     weights: list[Variable]
@@ -83,10 +76,8 @@ class Model(Layer, Protocol):
     optimizer: Optimizer
     metrics_variables: list[Variable]
     distribute_strategy: Strategy
-    compute_metrics: Callable[..., Nest]
     train_step: Callable[[Nest], Nest]
-
-    def get_metrics_result(self) -> Nest: ...
+    make_predict_function: Callable[[], object]
 
 
 class CallbackList(Protocol):
@@ -110,6 +101,9 @@ class DatasetIterator(Protocol):
 
 class Graph(Protocol):
     variables: Sequence[Storage]
+    inputs: Sequence[Any]
+    # Each tensor from outside, with the placeholder that stands for it.
+    captures: Iterable[tuple[Any, Any]]
 
     def get_operations(self) -> Sequence[Any]: ...
 

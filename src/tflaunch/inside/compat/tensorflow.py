@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from tflaunch.inside.compat.protocols import Context, Device, MirroredStorage, Storage, Strategy
+from tflaunch.inside.compat.protocols import Context, Device, Strategy
 from tflaunch.inside.compat.target import Target
 
 _CONTEXT = "tensorflow.python.eager.context"
@@ -48,18 +45,6 @@ NEW_STRATEGY = Target(f"{_DISTRIBUTE}:StrategyBase.__init__", parameters="self")
 DEFAULT_STRATEGY = Target(f"{_DISTRIBUTE}:_DefaultDistributionStrategy")
 JOIN_CLUSTER = Target(f"{_COLLECTIVE}._initialize_multi_worker", parameters="self cluster_resolver")
 WORKER_DEVICES = Target(f"{_COLLECTIVE}._initialize_local_devices", parameters="self cluster_resolver worker_device")
-UPDATE_WITHOUT_STRATEGY = Target(
-    f"{_DISTRIBUTE}:_DefaultDistributionExtended._update", parameters="self var fn args kwargs"
-)
-PUSH_THREAD_MODE = Target(f"{_DISTRIBUTE}:_push_per_thread_mode", parameters="context")
-POP_THREAD_MODE = Target(f"{_DISTRIBUTE}:_pop_per_thread_mode", parameters="")
-MODE_WITHOUT_STRATEGY = Target(f"{_DISTRIBUTE}:_get_default_replica_mode", parameters="")
-MIRRORED_VARIABLE = Target("tensorflow.python.distribute.values:MirroredVariable")
-READ_ONLY_INPUTS = Target(
-    "tensorflow.python.framework.auto_control_deps_utils:get_read_only_resource_input_indices_graph",
-    parameters="func_graph",
-)
-FOR_REPLICAS = (PUSH_THREAD_MODE, POP_THREAD_MODE, MODE_WITHOUT_STRATEGY, MIRRORED_VARIABLE, READ_ONLY_INPUTS)
 FOR_RANDOM_STATE = (CURRENT_CONTEXT, GLOBAL_SEED, OPERATION_SEEDS)
 
 # In earlier releases, XLA fails or crashes as it stores a function for the CPU.
@@ -118,54 +103,3 @@ def is_multi_worker(strategy: Strategy) -> bool:
     distribute = sys.modules["tensorflow"].distribute
     kinds = (distribute.MultiWorkerMirroredStrategy, distribute.experimental.MultiWorkerMirroredStrategy)
     return isinstance(strategy, kinds)
-
-
-@contextlib.contextmanager
-def without_strategy() -> Iterator[None]:
-    """Within this, the thread runs as if it were outside any strategy."""
-    PUSH_THREAD_MODE.get()(MODE_WITHOUT_STRATEGY.get()())
-    try:
-        yield
-    finally:
-        POP_THREAD_MODE.get()()
-
-
-def written_variables(graph: Any) -> set[int]:
-    """The ids of the tf.Variables that a traced function changes."""
-    read_only = set(READ_ONLY_INPUTS.get()(graph))
-    first = len(graph.inputs) - len(graph.external_captures)
-    handles = {id(handle) for index, handle in enumerate(graph.external_captures, first) if index not in read_only}
-    return {id(variable) for variable in graph.variables if id(variable.handle) in handles}
-
-
-def mirror(strategy: Strategy, original: Storage, copies: Sequence[Storage]) -> MirroredStorage:
-    """A mirrored variable whose first copy is `original`, which stays an ordinary variable to everything else."""
-    aggregation = sys.modules["tensorflow"].VariableAggregation.NONE
-    mirrored: MirroredStorage = _mirror_class()(strategy, [original, *copies], aggregation)
-    for holder in (original, original.handle):
-        vars(holder).pop("_distributed_container", None)
-    return mirrored
-
-
-@functools.lru_cache(maxsize=None)
-def _mirror_class() -> type:
-    class Mirror(MIRRORED_VARIABLE.get()):  # type: ignore[misc]
-        """Adds the conversions that callbacks expect of an ordinary variable."""
-
-        def __int__(self) -> int:
-            return int(self.numpy())
-
-        def __float__(self) -> float:
-            return float(self.numpy())
-
-        def __array__(self, dtype: object = None, copy: bool | None = None) -> object:
-            return self.values[0].__array__(dtype)
-
-    return Mirror
-
-
-def update_mirror_directly(
-    _: object, update: Callable[..., object], extended: object, var: object, fn: Any, args: Any, kwargs: Any
-) -> object:
-    """Keras's averaging writes through the default strategy, which a mirrored variable mistakes for its own."""
-    return fn(var, *args, **kwargs) if isinstance(var, _mirror_class()) else update(extended, var, fn, args, kwargs)

@@ -15,7 +15,7 @@ from tflaunch.inside.replicas.step_function import StepFunction
 
 
 class Call:
-    """A call that runs as Keras has it, on one device. `outer` is the call whose callback made this one."""
+    """`outer` is the call whose callback made this one. With no `distribution`, it runs as Keras has it."""
 
     def __init__(self, job: Job, adapter: ModelAdapter, mode: Mode, outer: Call | None) -> None:
         self.job = job
@@ -30,18 +30,17 @@ class Call:
 
     def run(self, loop: Callable[..., Nest]) -> Nest:
         """Run Keras's loop, whose arguments are all bound."""
-        distribution = self.outer and self.outer.distribution
-        with distribution.suspended(writes=True) if distribution else contextlib.nullcontext():
+        is_own = self.distribution and self.distribution.mode is not Mode.TRAIN  # A fit enters its own.
+        with self.distribution.running() if self.distribution and is_own else contextlib.nullcontext():
             return loop()
 
     def step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
         is_loops_own = function.adapter.model is self.adapter.model and function.mode is self.mode
         if is_loops_own and isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator)):
             return self._own_step(function, iterator)
-        # A callback's train_on_batch or the like, which other workers may not be making.
-        writes = function.mode is Mode.TRAIN
-        with self.distribution.suspended(writes) if self.distribution else contextlib.nullcontext():
-            return function.plain(iterator)
+        if is_loops_own and self.mode is Mode.PREDICT and self.distribution and isinstance(iterator, list):
+            return self.distribution.predict(function, iterator)
+        return function.plain(iterator)
 
     def _own_step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
         return self.distribution.step(function, iterator) if self.distribution else function.plain(iterator)

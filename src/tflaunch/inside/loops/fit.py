@@ -12,6 +12,7 @@ from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import CallbackList, DatasetIterator, Nest
 from tflaunch.inside.job import Job
+from tflaunch.inside.loops import shared_fit
 from tflaunch.inside.loops.calls import Call
 from tflaunch.inside.replicas import batches, idle
 from tflaunch.inside.replicas.distribution import Distribution
@@ -61,7 +62,8 @@ class FitCall(Call):
     def run(self, loop: Callable[..., Nest]) -> Nest:
         def distributed() -> Nest:
             with self.distribution.running() if self.distribution else contextlib.nullcontext():
-                return loop()
+                is_shared = self.shared_by_workers
+                return shared_fit.run(self.job, self.adapter, self.distribution, loop) if is_shared else loop()
 
         saved = contextlib.closing(self.resumer) if self.resumer else contextlib.nullcontext()
         with idle.reported_by_fit(self.job), loops.running(self.job), saved:

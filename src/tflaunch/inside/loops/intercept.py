@@ -1,27 +1,33 @@
-"""Where tflaunch meets Keras 3's trainer. These patches do nothing outside `fit`, `evaluate` and `predict`."""
+"""Where tflaunch meets Keras's trainer. These patches do nothing outside `fit`, `evaluate` and `predict`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
-from tflaunch.inside.compat import keras3
-from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import CallbackList, DatasetIterator, Model, Nest
+from tflaunch.inside.compat.trainer import Trainer, is_validation
 from tflaunch.inside.imports import hide_own_frames
 from tflaunch.inside.job import Job, ScriptStrategy
 from tflaunch.inside.loops.calls import Call
 from tflaunch.inside.loops.fit import FitCall, ValidationCall
 from tflaunch.inside.patches import Feature, Patch, is_applied
-from tflaunch.inside.replicas import strategy, tracing
+from tflaunch.inside.replicas import inference, strategy
 from tflaunch.inside.replicas.distribution import Distribution
+from tflaunch.inside.replicas.group import Group
 from tflaunch.inside.replicas.step_function import StepFunction
 from tflaunch.inside.resume.replay import Resumer
-from tflaunch.protocol import releases
+
+
+class Keras(Protocol):
+    adapt: Callable[[Model], ModelAdapter]
+    distribution: Feature
+    checkpoints: Feature
 
 
 class _Thread(threading.local):
@@ -47,41 +53,88 @@ class _InterceptedFunction(StepFunction):
         return getattr(vars(self).get("plain"), name)
 
 
-def _loop(mode: Mode, job: Job, loop: Callable[..., Nest], model: Model) -> Nest:
-    thread, adapter = job.state(_Thread), keras3.Keras3Model(model)
-    outer = thread.call
-    call: Call
-    if mode is Mode.TRAIN and model.compiled:  # If it is not, Keras has the better error.
-        call = _fit_call(job, adapter, loop, outer)
-    elif isinstance(outer, FitCall) and outer.adapter.model is model and keras3.is_validation(loop):
-        call = ValidationCall(outer)
-    else:
-        call = Call(job, adapter, mode, outer)
-    thread.call = call
+@contextlib.contextmanager
+def _in_call(job: Job, call: Call | None) -> Iterator[None]:
+    thread = job.state(_Thread)
+    outer, thread.call = thread.call, call
     try:
-        return call.run(functools.partial(loop, model))
+        yield
     finally:
         thread.call = outer
 
 
-def _fit_call(job: Job, adapter: ModelAdapter, fit: Callable[..., Nest], outer: Call | None) -> FitCall:
+def _loop(keras: Keras, mode: Mode, job: Job, loop: Callable[..., Nest], model: Model) -> Nest:
+    adapter, outer = keras.adapt(model), job.state(_Thread).call
     left_alone = adapter.has_own_strategy() or job.strategies.script is ScriptStrategy.JOINED_CLUSTER
-    planned = strategy.planned(job) if is_applied(job, DISTRIBUTED_FIT) and not left_alone else None
-    call = FitCall(job, adapter, outer, Distribution(job, adapter, planned) if planned else None)
+    is_distributed = is_applied(job, keras.distribution) and not left_alone
+    call = Call(job, adapter, mode, outer)
+    if mode is not Mode.PREDICT and not adapter.is_compiled():
+        pass  # Keras has the better error.
+    elif mode is Mode.TRAIN:
+        call = _fit_call(keras, job, adapter, loop, outer, is_distributed)
+    elif isinstance(outer, FitCall) and outer.adapter.model is model and is_validation(loop):
+        call = ValidationCall(outer)
+    elif is_distributed:
+        call.distribution = inference.distribution_for(job, adapter, mode, getattr(loop, "keywords", {}))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_in_call(job, call))
+        if mode is Mode.PREDICT and call.distribution:
+            stack.enter_context(_intercepted_predictions(job, adapter))
+        return call.run(functools.partial(loop, model))
+
+
+def _fit_call(
+    keras: Keras, job: Job, adapter: ModelAdapter, fit: Callable[..., Nest], outer: Call | None, is_distributed: bool
+) -> FitCall:
+    planned = strategy.planned(job) if is_distributed else None
+    distribution = Distribution(adapter, Mode.TRAIN, Group(job, planned, job.peers is not None)) if planned else None
+    call = FitCall(job, adapter, outer, distribution)
     # A fit inside a callback is skipped with that callback on a resume, so it needs no checkpoint.
-    if is_applied(job, CHECKPOINTS) and not (outer and outer.within_fit):
+    if is_applied(job, keras.checkpoints) and not (outer and outer.within_fit):
         arguments = {name: each.default for name, each in inspect.signature(fit).parameters.items()}
         call.resumer = Resumer.for_fit(job, adapter, arguments, call.shared_by_workers)
     return call
 
 
-def _make_function(mode: Mode, job: Job, make: Callable[[Model], object], model: Model) -> object:
+def _single_batch(keras: Keras, job: Job, run: Callable[[Model], Nest], model: Model) -> Nest:
+    """A callback's train_on_batch or the like is not a step of the loop, and other workers may not be making it."""
+    if not (outer := job.state(_Thread).call):
+        return run(model)
+    with _in_call(job, Call(job, keras.adapt(model), Mode.PREDICT, outer)):
+        return run(model)
+
+
+def _make_function(keras: Keras, mode: Mode, job: Job, make: Callable[[Model], object], model: Model) -> object:
     name = f"{mode.value}_function"
     before, returned = getattr(model, name), make(model)
     # One that was there already is tflaunch's, or the script's own.
-    if (plain := getattr(model, name)) is not before:
-        setattr(model, name, _InterceptedFunction(job, keras3.Keras3Model(model), mode, plain))
-    return returned
+    if (plain := getattr(model, name)) is before:
+        return returned
+    setattr(model, name, _InterceptedFunction(job, keras.adapt(model), mode, plain))
+    return returned and getattr(model, name)
+
+
+@contextlib.contextmanager
+def _intercepted_predictions(job: Job, adapter: ModelAdapter) -> Iterator[None]:
+    """Only for the length of the call, as scripts export `predict_function`, which must be a tf.function."""
+    attributes = vars(adapter.model)
+    existing = attributes.get("predict_function")
+    is_keras_own = existing is None or hasattr(existing, "python_function")
+    if not is_keras_own or adapter.overrides("make_predict_function"):
+        yield
+        return
+    adapter.model.make_predict_function()
+    plain: Any = attributes["predict_function"]
+    if isinstance(plain, _InterceptedFunction):  # Another thread is predicting.
+        yield
+        return
+    ours = vars(plain).setdefault("tflaunch", _InterceptedFunction(job, adapter, Mode.PREDICT, plain))
+    attributes["predict_function"] = ours
+    try:
+        yield
+    finally:
+        if attributes["predict_function"] is ours:
+            attributes["predict_function"] = plain
 
 
 def _callback_event(event: str, job: Job, deliver: Callable[..., None], callbacks: CallbackList, first: object) -> None:
@@ -94,35 +147,16 @@ def _callback_event(event: str, job: Job, deliver: Callable[..., None], callback
         deliver(callbacks, first)
 
 
-def _too_old() -> str | None:
-    older = releases.release_of(sys.modules["keras"].__version__) < releases.KERAS.oldest
-    return "this Keras is too old to resume exactly" if older else None
-
-
-_LOOPS = (
-    *(Patch(target, functools.partial(_loop, mode)) for mode, target in keras3.LOOPS.items()),
-    *(Patch(target, functools.partial(_make_function, mode)) for mode, target in keras3.MAKE_FUNCTION.items()),
-    *(Patch(target, functools.partial(_callback_event, event)) for event, target in keras3.CALLBACK_EVENTS.items()),
-)
-_FOR_LOOPS = (*keras3.FOR_LOOPS, compat.DEFAULT_STRATEGY)
-DISTRIBUTED_FIT = Feature(
-    "the strategy for `fit`",
-    lambda plan: plan.strategy != "none",
-    (
-        *_LOOPS,
-        *(Patch(target, tracing.scale_loss) for target in keras3.LOSS_SCALING),
-        Patch(keras3.NEXT_SEED, tracing.next_seed),
-        Patch(compat.TAPE_GRADIENT, tracing.tape_gradient),
-        Patch(compat.UPDATE_WITHOUT_STRATEGY, compat.update_mirror_directly),
-    ),
-    (*_FOR_LOOPS, *keras3.FOR_REPLICAS, *compat.FOR_REPLICAS),
-    required=strategy.is_required,
-)
-CHECKPOINTS = Feature(
-    "checkpoint.dir",
-    lambda plan: plan.checkpoint_dir,
-    _LOOPS,
-    (*_FOR_LOOPS, *keras3.FOR_CHECKPOINTS, *compat.FOR_RANDOM_STATE),
-    check=_too_old,
-)
-TRACED_FIT = Feature("--trace of `fit`'s steps", lambda plan: plan.trace_dir, _LOOPS, _FOR_LOOPS, lambda plan: False)
+def patches(trainer: Trainer, keras: Keras) -> tuple[Patch, ...]:
+    return (
+        *(Patch(target, functools.partial(_loop, keras, mode)) for mode, target in trainer.loops.items()),
+        *(Patch(target, functools.partial(_single_batch, keras)) for target in trainer.single_batches),
+        *(
+            Patch(target, functools.partial(_make_function, keras, mode))
+            for mode, target in trainer.make_function.items()
+        ),
+        *(
+            Patch(target, functools.partial(_callback_event, event))
+            for event, target in trainer.callback_events.items()
+        ),
+    )

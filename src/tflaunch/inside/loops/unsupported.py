@@ -7,11 +7,10 @@ import os
 import sys
 from collections.abc import Callable
 
-from tflaunch.inside.compat import keras2, keras3
+from tflaunch.inside.compat import keras3
 from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.model import Mode
 from tflaunch.inside.compat.protocols import Model, Nest
-from tflaunch.inside.compat.target import Target
 from tflaunch.inside.job import Job, PlannedStrategy, ScriptStrategy
 from tflaunch.inside.notices import script_place
 from tflaunch.inside.patches import Feature, Patch
@@ -19,33 +18,28 @@ from tflaunch.protocol import releases
 from tflaunch.protocol.errors import SpecError
 
 
-def _fit_on_one_device(package: str, job: Job, fit: Callable[[Model], Nest], model: Model) -> Nest:
+def _untested_fit(job: Job, fit: Callable[[Model], Nest], model: Model) -> Nest:
     from tflaunch.inside.replicas import idle  # It imports TensorFlow, which Keras on JAX does without.
 
-    cause = f"tflaunch does not distribute the fit of {package} {sys.modules[package].__version__}"
+    cause = f"tflaunch does not distribute the fit of keras {sys.modules['keras'].__version__}"
     fix = f"use Keras {releases.KERAS}, or build the model under tflaunch.strategy().scope()"
     if compat.is_default(model.distribute_strategy) and job.strategies.script is not ScriptStrategy.JOINED_CLUSTER:
-        # tf-keras is installed beside a Keras that the strategy does apply to.
-        if job.plan.strategy_named and package == "keras":
+        if job.plan.strategy_named:
             job.fail(SpecError(f"{script_place()}: {cause}, and the spec asks for {job.plan.strategy}", fix))
         idle.on_one_device(job, cause, fix)
-    elif job.strategies.stage is PlannedStrategy.ENTERED and not sys.modules[package].__version__.startswith("2."):
+    elif job.strategies.stage is PlannedStrategy.ENTERED:
         job.fail(SpecError(f"{script_place()}: {cause}", f"take `scope: script` out of the spec, or {fix}"))
     with idle.reported_by_fit(job):
         return fit(model)
 
 
-def _undistributed(fit: Target, package: str) -> Feature:
-    return Feature(
-        "noticing a fit that leaves devices idle",
-        lambda plan: plan.strategy != "none",
-        (Patch(fit, functools.partial(_fit_on_one_device, package)),),
-        (compat.DEFAULT_STRATEGY,),
-        required=lambda plan: plan.strategy_named or plan.strategy == "multi_worker",
-    )
-
-
-UNTESTED_FIT = _undistributed(keras3.LOOPS[Mode.TRAIN], "keras")
+UNTESTED_FIT = Feature(
+    "noticing a fit that leaves devices idle",
+    lambda plan: plan.strategy != "none",
+    (Patch(keras3.LOOPS[Mode.TRAIN], _untested_fit),),
+    (compat.DEFAULT_STRATEGY,),
+    required=lambda plan: plan.strategy_named or plan.strategy == "multi_worker",
+)
 
 
 def _fit_in_a_scope(job: Job, fit: Callable[[Model], Nest], model: Model) -> Nest:
@@ -70,14 +64,13 @@ SUMMED_GRADIENTS = Feature(
 
 
 @functools.lru_cache(maxsize=None)
-def for_keras2(package: str) -> tuple[Feature, ...]:
-    checkpoints = Feature(
+def keras2_checkpoints(package: str) -> Feature:
+    return Feature(
         "checkpoint.dir",
         lambda plan: plan.checkpoint_dir,
         required=lambda plan: package == "keras",
         check=lambda: f"it does not cover {'Keras 2' if package == 'keras' else 'tf-keras'}'s fit",
     )
-    return checkpoints, _undistributed(keras2.fit(package), package)
 
 
 def note_other_backend(job: Job, backend: str, reloaded: bool = False) -> None:

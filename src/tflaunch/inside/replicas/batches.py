@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -24,13 +25,14 @@ class Batch(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A replica's part of a batch. When the batch is not split, all have the whole of it and only the first counts."""
+    """A replica's part of a batch. The numbers of rows are tensors where the trace does not know them."""
 
     data: Nest
-    split: bool
+    replica: int
     start: Any
     rows: Any
-    share: Tensor | float
+    all_rows: Any
+    share: Any
 
 
 def next_batch(adapter: ModelAdapter, iterator: DatasetIterator) -> Batch | None:
@@ -38,16 +40,21 @@ def next_batch(adapter: ModelAdapter, iterator: DatasetIterator) -> Batch | None
     optional = iterator.get_next_as_optional()
     if not optional.has_value():
         return None
-    # Keras carries a None input through tf.data as an empty Optional.
-    data = tf.nest.map_structure(
-        lambda part: None if isinstance(part, tf.experimental.Optional) else part, optional.get_value()
-    )
-    return Batch(data, iterator.element_spec if adapter.traces_with_dataset_shapes() else None)
+    return Batch(data_of(optional), iterator.element_spec if adapter.traces_with_dataset_shapes() else None)
+
+
+def data_of(optional: Any) -> Nest:
+    return without_optionals(optional.get_value())
+
+
+def without_optionals(data: Nest) -> Nest:
+    """Keras carries a None input through tf.data as an empty Optional."""
+    return tf.nest.map_structure(lambda part: None if isinstance(part, tf.experimental.Optional) else part, data)
 
 
 def skip_step(adapter: ModelAdapter, iterator: DatasetIterator) -> Batch:
     """Read what one call of a step function would, and return the first batch of it."""
-    first, *_ = (next_batch(adapter, iterator) for _ in range(adapter.model.steps_per_execution))
+    first, *_ = (next_batch(adapter, iterator) for _ in range(adapter.steps_per_execution()))
     if first is None:
         raise StopIteration
     return first
@@ -57,24 +64,43 @@ def _parts(batch: Nest) -> list[Tensor]:
     return [part for part in tf.nest.flatten(batch) if part is not None]
 
 
-def traced_rows(batch: Nest) -> Any:
-    """The rows of a batch in a trace: a number where the trace knows it, as some layers need."""
-    first = _parts(batch)[0]
-    if first.shape.rank == 0:
-        return 1
-    return tf.cast(tf.shape(first)[0], tf.int32) if first.shape[0] is None else first.shape[0]
+def _traced_rows(part: Any) -> Any:
+    """The rows of a tensor in a trace: a number where the trace knows it, as some layers need."""
+    if part.shape[0] is not None:
+        return part.shape[0]
+    return tf.cast(part.nrows() if isinstance(part, tf.RaggedTensor) else tf.shape(part)[0], tf.int32)
 
 
-def piece_of(batch: Nest, replica: int, replicas: int, split: bool) -> Piece:
-    rows = traced_rows(batch)
-    if not split:
-        return Piece(batch, split, 0, rows, float(replica == 0))
-    start, stop = replica * rows // replicas, (replica + 1) * rows // replicas
+def has_rows(batch: Nest, least: Any) -> Any:
+    """In a trace, whether every part has the same number of rows, and at least this many."""
+    first, *others = map(_traced_rows, _parts(batch))
+    return tf.reduce_all([first >= least, *(tf.equal(each, first) for each in others)])
+
+
+def bounds(replica: int, replicas: int, rows: Any) -> tuple[Any, Any]:
+    return replica * rows // replicas, (replica + 1) * rows // replicas
+
+
+def piece_of(batch: Nest, replica: int, replicas: int) -> Piece:
+    rows = _traced_rows(_parts(batch)[0])
+    start, stop = bounds(replica, replicas, rows)
     share = tf.cast(stop - start, tf.float32) / tf.cast(rows, tf.float32)
-    return Piece(_cut(batch, start, stop), split, start, stop - start, share)
+    return Piece(cut(batch, start, stop), replica, start, stop - start, rows, share)
 
 
-def _cut(batch: Nest, start: int, stop: int) -> Nest:
+def concat(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(parts))
+    return None if parts[0] is None else tf.concat(parts, 0)
+
+
+def joined(batches: Sequence[Nest]) -> Nest:
+    """These batches as one."""
+    with tf.device("/device:CPU:0"):
+        return tf.nest.map_structure(lambda *parts: concat(parts), *batches)
+
+
+def cut(batch: Nest, start: int, stop: int) -> Nest:
     def rows_of(part: Nest) -> Nest:
         if not isinstance(part, tf.SparseTensor):
             return part if part is None else part[start:stop]

@@ -3,32 +3,55 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tflaunch.inside.compat.model import ModelAdapter
-from tflaunch.inside.compat.protocols import Nest, Tensor, Variable
-from tflaunch.inside.replicas.batches import Piece
+from tflaunch.inside.compat.protocols import Nest, Tensor
+from tflaunch.inside.replicas.batches import Piece, concat
+from tflaunch.inside.replicas.group import Group
+from tflaunch.inside.replicas.recipe import Merge
 
+# In the name of each operation whose result is the same on every replica.
+EXCHANGED = "tflaunch_exchanged"
 GATHERABLE = (tf.float32, tf.float64, tf.int64)
-ACTIVATIONS = {"Softmax": lambda z: tf.raw_ops.Softmax(logits=z), "Sigmoid": lambda z: tf.raw_ops.Sigmoid(x=z)}
 
 
-def total(values: list[Nest]) -> list[Nest]:
-    """Each value summed over the replicas. A None stays None."""
-    present = [value for value in values if value is not None]
-    sums = iter(tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, present) if present else [])
-    return [None if value is None else next(sums) for value in values]
+class Change(NamedTuple):
+    old: Any
+    new: Any
+    merge: Merge
 
 
-def total_gradients(gradients: list[Nest]) -> list[Nest]:
-    """As `total`. A float16 gradient that overflows for the whole batch is infinite, so that its step is skipped."""
-    return [
-        tf.where(tf.abs(summed) > tf.float16.max, tf.constant(math.inf, summed.dtype), summed)
-        if _is_cast_from_float16(own)
-        else summed
-        for own, summed in zip(gradients, total(gradients))
-    ]
+def all_reduce(values: Sequence[Nest]) -> list[Nest]:
+    """Each value summed over the replicas, in the way that the strategy has for gradients. A None stays None."""
+    sums = list(values)
+    # A collective takes one dtype, and on GPUs it refuses bfloat16.
+    for dtype in dict.fromkeys(value.dtype for value in values if value is not None):
+        places = [place for place, value in enumerate(values) if value is not None and value.dtype == dtype]
+        sent = [tf.cast(values[place], tf.float32) if dtype == tf.bfloat16 else values[place] for place in places]
+        for place, value in zip(places, tf.distribute.get_replica_context().all_reduce("SUM", sent)):
+            sums[place] = _marked(tf.cast(value, dtype) if dtype == tf.bfloat16 else value)
+    return sums
+
+
+def total(group: Group, value: Tensor) -> Any:
+    """A small tensor summed over the replicas, with no gradient. Within a process, copies beat a collective."""
+    value = tf.stop_gradient(value)
+    return all_reduce([value])[0] if group.spans_workers else _marked(tf.add_n(_on_each_replica(value)))
+
+
+def total_gradients(group: Group, gradients: Sequence[Nest]) -> list[Nest]:
+    """As `all_reduce`. A float16 gradient that overflows for the whole batch is infinite, so its step is skipped."""
+    by_copies = [isinstance(each, tf.IndexedSlices) and not group.spans_workers for each in gradients]
+    sums = all_reduce([None if copied else each for each, copied in zip(gradients, by_copies)])
+    for place, own in enumerate(gradients):
+        if by_copies[place]:
+            sums[place] = tf.IndexedSlices(gather(group, own.values), gather(group, own.indices), own.dense_shape)
+        elif _is_cast_from_float16(own):
+            sums[place] = tf.where(tf.abs(sums[place]) > tf.float16.max, tf.constant(math.inf, own.dtype), sums[place])
+    return sums
 
 
 def _is_cast_from_float16(gradient: Nest) -> bool:
@@ -40,69 +63,60 @@ def _is_cast_from_float16(gradient: Nest) -> bool:
     return bool(kind == "Cast" and inputs[0].dtype == tf.float16)
 
 
-def scaled(gradient: Nest, factor: Tensor | float) -> Nest:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
-    return None if gradient is None else gradient * tf.cast(factor, gradient.dtype)
-
-
-def merge_changes(changes: list[tuple[Variable, Tensor, Tensor | float]]) -> None:
-    """Give each (variable, old value, weight) its old value plus the weighted sum of the replicas' changes to it."""
-    if not changes:
-        return
-    exact = any(old.dtype in (tf.float64, tf.int64) for _, old, _ in changes)
-    dtype = tf.float64 if exact else tf.float32
-    # Joined into one vector, as each exchange costs a round trip however small it is.
-    deltas = [
-        tf.reshape(tf.cast(variable.value, dtype) - tf.cast(old, dtype), [-1]) * tf.cast(weight, dtype)
-        for variable, old, weight in changes
-    ]
-    sums = tf.split(total([tf.concat(deltas, 0)])[0], [old.shape.num_elements() for _, old, _ in changes])
-    for (variable, old, _), change in zip(changes, sums):
-        value = tf.cast(old, dtype) + tf.reshape(change, old.shape)
-        variable.assign(tf.cast(value if old.dtype.is_floating else tf.round(value), old.dtype))
-
-
-def gather(structure: Nest) -> Nest:
+def gather(group: Group, structure: Nest) -> Nest:
     """Every replica's rows, joined in order. No gradient flows through it."""
 
     def joined(part: Nest) -> Nest:
-        if part is None:
-            return None
+        if not tf.is_tensor(part):
+            return part
+        if not group.spans_workers:
+            constant = tf.nest.map_structure(tf.stop_gradient, part, expand_composites=True)
+            return _marked(concat(_on_each_replica(constant)))
         carrier = part.dtype if part.dtype in GATHERABLE else tf.int64 if part.dtype.is_integer else tf.float32
         whole = tf.distribute.get_replica_context().all_gather(tf.stop_gradient(tf.cast(part, carrier)), axis=0)
-        return tf.ensure_shape(tf.cast(tf.stop_gradient(whole), part.dtype), [None, *part.shape[1:]])
+        return _marked(tf.ensure_shape(tf.cast(tf.stop_gradient(whole), part.dtype), [None, *part.shape[1:]]))
 
     return tf.nest.map_structure(joined, structure)
 
 
-def gather_outputs(adapter: ModelAdapter, outputs: Nest, piece: Piece, all_rows: Tensor | int) -> Nest:
-    """The whole batch's outputs and masks, with a gradient through this replica's rows only.
+def merged(group: Group, piece: Piece, changes: Sequence[Change]) -> list[Tensor]:
+    """The value that each change would have led to on one device."""
+    weights = {Merge.MEAN: piece.share, Merge.SUM: 1.0, Merge.FIRST: float(piece.replica == 0)}
+    dtype = (
+        tf.float32 if all(each.old.dtype.is_floating and each.old.dtype.size < 8 for each in changes) else tf.float64
+    )
+    added = [each for each in changes if each.merge in weights]
+    # Joined into one vector, as each exchange costs a round trip however small it is.
+    deltas = [
+        tf.reshape(tf.cast(_wide(new) - _wide(old), dtype), [-1]) * tf.cast(weights[merge], dtype)
+        for old, new, merge in added
+    ]
+    sizes = [each.old.shape.num_elements() for each in added]
+    sums = iter(tf.split(total(group, tf.concat(deltas, 0)), sizes) if added else ())
 
-    That gradient is divided by its share, as the loss will be multiplied by it.
-    """
+    def result(old: Any, new: Any, merge: Merge) -> Any:
+        if merge not in weights:
+            extreme = tf.reduce_max if merge is Merge.MAX else tf.reduce_min
+            return tf.cast(extreme(gather(group, _wide(new)[None]), axis=0), old.dtype)
+        delta = tf.reshape(next(sums), old.shape)
+        start = _wide(old)
+        return tf.cast(start + tf.cast(delta if old.dtype.is_floating else tf.round(delta), start.dtype), old.dtype)
 
-    def spliced(output: Tensor) -> Nest:
-        whole = gather(output)
-        if output.dtype.is_floating:
-            own = tf.cast(output, tf.float64 if output.dtype == tf.float64 else tf.float32)
-            constant = tf.stop_gradient(own)
-            own = tf.cast(constant + (own - constant) / tf.cast(piece.share, own.dtype), output.dtype)
-            whole = tf.concat([whole[: piece.start], own, whole[piece.start + piece.rows :]], 0)
-        if isinstance(all_rows, int):  # Keras weighs each output's logged loss by this, where it is known.
-            whole.set_shape([all_rows, *output.shape[1:]])
-        return whole
+    return [result(*each) for each in changes]
 
-    def joined(output: Nest) -> Nest:
-        if output is None:
-            return None
-        # Keras's cross-entropies look for the logits in these two places, and clip the outputs if they find none.
-        logits = adapter.logits_of(output)
-        if logits is None and output.op.type in ACTIVATIONS:
-            whole = ACTIVATIONS[output.op.type](spliced(output.op.inputs[0]))
-        else:
-            whole = spliced(output)
-        adapter.annotate(whole, gather(adapter.mask_of(output)), None if logits is None else spliced(logits))
-        return whole
 
-    return tf.nest.map_structure(joined, outputs)
+def _wide(value: Any) -> Any:
+    return value if value.dtype == tf.float64 else tf.cast(value, tf.float32 if value.dtype.is_floating else tf.int64)
+
+
+def _on_each_replica(value: Nest) -> list[Nest]:
+    # In a function, which the strategy hands over as it is.
+    def collect(strategy: Any, holders: object) -> object:
+        values = [holder() for holder in strategy.experimental_local_results(holders)]
+        return lambda: values
+
+    return list(tf.distribute.get_replica_context().merge_call(collect, args=(lambda: value,))())
+
+
+def _marked(value: Nest) -> Nest:
+    return tf.nest.map_structure(lambda part: tf.identity(part, name=EXCHANGED), value, expand_composites=True)

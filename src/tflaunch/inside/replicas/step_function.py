@@ -1,4 +1,4 @@
-"""A model's train or test function, with what tflaunch has traced for it."""
+"""A model's train, test or predict function, with what tflaunch has traced for it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable
 from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.replicas.batches import Batch
+from tflaunch.inside.replicas.checked_step import CheckedStep
 from tflaunch.inside.replicas.safety import Obstacle
-from tflaunch.inside.replicas.steps.base import ReplicatedStep
 from tflaunch.inside.replicas.tracing import TracedStep
 
 
@@ -19,13 +19,14 @@ class StepFunction:
         self.adapter = adapter
         self.mode = mode
         self.plain = plain
-        self.replicated: ReplicatedStep | Obstacle | None = None
+        # By whether the call is part of a fit, as validation has other replicas and rules than `evaluate` alone.
+        self.replicated: dict[bool, CheckedStep | Obstacle] = {}
         self._for_one_batch: TracedStep | None = None
 
     def on_one_device(self, batch: Batch) -> Nest:
         """Run a batch that has already been taken from Keras's iterator."""
         if batch.spec is None:
-            return self.plain(iter([batch.data]))
+            return self.plain([batch.data] if self.mode is Mode.PREDICT else iter([batch.data]))
         if not self._for_one_batch:
             self._for_one_batch = TracedStep(self.adapter.step(self.mode), self.adapter.model.jit_compile)
         return self._for_one_batch(batch)

@@ -39,6 +39,28 @@ def planned(job: Job) -> Strategy | None:
         return strategies.planned
 
 
+class _LocalStrategy:
+    strategy: Strategy | None = None
+
+
+def local(job: Job) -> Strategy | None:
+    """A strategy over this process's replicas alone, so that no other worker is waited for. None if there is one."""
+    whole, kept, strategies = planned(job), job.state(_LocalStrategy), job.strategies
+    if whole is None or len(whole.extended.worker_devices) == 1:
+        return None
+    if job.plan.strategy != "multi_worker":
+        return whole
+    with strategies.lock:
+        if kept.strategy is None:
+            stage, strategies.stage = strategies.stage, PlannedStrategy.BUILDING
+            try:
+                devices = list(whole.extended.worker_devices)
+                kept.strategy = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+            finally:
+                strategies.stage = stage
+        return kept.strategy
+
+
 def local_devices() -> list[str]:
     return [device.name for device in tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")]
 

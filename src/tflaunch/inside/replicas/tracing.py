@@ -1,4 +1,4 @@
-"""Tracing a step as Keras would, and how Keras behaves in a thread that traces one replica's part of it."""
+"""Tracing a step as Keras would, and what is known in the thread that traces one replica's part of it."""
 
 from __future__ import annotations
 
@@ -6,36 +6,36 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.model import Mode, ModelAdapter
-from tflaunch.inside.compat.protocols import Graph, Nest, Tensor
+from tflaunch.inside.compat.protocols import Graph, Nest, Optimizer, Storage, Tensor
 from tflaunch.inside.job import Job
-from tflaunch.inside.replicas.batches import Batch
-
-SEED_STRIDE = 1_000_003
+from tflaunch.inside.replicas.batches import Batch, Piece
+from tflaunch.inside.replicas.group import Task
 
 
 class TracedStep:
     """A tf.function of one batch, made as Keras makes its steps: without AutoGraph, and for the same shapes."""
 
-    def __init__(self, step: Callable[[Nest], Nest], jit_compile: bool | None = None) -> None:
+    def __init__(self, step: Callable[..., Nest], jit_compile: bool | None = None) -> None:
         # TensorFlow warns of too much tracing by code object, which every model's step shares. A partial counts alone.
-        function = functools.partial(tf.autograph.experimental.do_not_convert(lambda data: step(data)))
+        function = functools.partial(tf.autograph.experimental.do_not_convert(lambda *given: step(*given)))
         self._function = tf.function(function, autograph=False, reduce_retracing=True, jit_compile=jit_compile)
         self._latest: tuple[Nest, Any] = (None, None)
 
     def __call__(self, batch: Batch) -> Nest:
         return (self._function if batch.spec is None else self.concrete(batch))(batch.data)
 
-    def concrete(self, batch: Batch) -> Any:
+    def concrete(self, batch: Batch, *more: object) -> Any:
         if batch.spec is None:
-            return self._function.get_concrete_function(batch.data)
+            return self._function.get_concrete_function(batch.data, *more)
         if batch.spec != self._latest[0]:
             shapes = tf.nest.map_structure(lambda part, spec: None if part is None else spec, batch.data, batch.spec)
-            self._latest = batch.spec, self._function.get_concrete_function(shapes)
+            self._latest = batch.spec, self._function.get_concrete_function(shapes, *more)
         return self._latest[1]
 
 
@@ -45,34 +45,96 @@ def one_device_graph(adapter: ModelAdapter, mode: Mode, batch: Batch) -> Graph:
     return graph
 
 
+class Loss(NamedTuple):
+    """What was given to `add_loss` by the layer of this name or, with no name, to a tape's `gradient`."""
+
+    value: Tensor
+    layer: str | None
+    usual_power: int
+
+
+class Notes:
+    """What a trial wants to know of a pass. `damping` multiplies the weights' gradients, to keep them finite."""
+
+    def __init__(self, damping: Tensor) -> None:
+        self.damping = damping
+        self.losses: list[Loss] = []
+        self.gradients: list[tuple[Nest, Storage | None]] = []
+        # The optimizers that ran, with the weights that each was given.
+        self.updates: list[tuple[Optimizer, list[Storage]]] = []
+        self.computes_loss = False
+
+
+class Pass:
+    """One device's or one replica's way through a step, while that is traced. One device has no `piece`."""
+
+    def __init__(
+        self, task: Task, piece: Piece | None, powers: Any, *, gathers: bool = False, notes: Notes | None = None
+    ) -> None:
+        self.task = task
+        self.piece = piece
+        self.gathers = gathers
+        self.notes = notes
+        # The step's graph, and while a forward pass is traced for XLA, also the graph of that.
+        self.graphs = [graphs.current_graph()]
+        self.gathered: dict[int, tuple[Tensor, Nest]] = {}
+        self._powers = powers
+        self._losses = 0
+        self._within: set[str] = set()
+
+    def is_in_own_graph(self) -> bool:
+        """False in the script's own tf.function or tf.cond, where replicas cannot meet and whose trace may be kept."""
+        return any(graph is graphs.current_graph() for graph in self.graphs)
+
+    def weight_of(self, loss: Loss) -> Any:
+        """What this replica's value of the next loss counts for, in the whole batch's."""
+        number, self._losses = self._losses, self._losses + 1
+        if self.notes:
+            self.notes.losses.append(loss)
+        if self.piece is None:
+            return 1.0
+        power = self._powers[number]
+        return self.piece.share if isinstance(power, int) and power == 1 else self.piece.share**power
+
+    def is_within(self, part: str) -> bool:
+        return part in self._within
+
+    @contextlib.contextmanager
+    def within(self, part: str) -> Iterator[None]:
+        self._within.add(part)
+        try:
+            yield
+        finally:
+            self._within.discard(part)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        thread = self.task.job.state(_Thread)
+        thread.current = self
+        try:
+            yield
+        finally:
+            thread.current = None
+
+
 class _Thread(threading.local):
-    # None outside a replica's part of tflaunch's step.
-    random_stream: int | None = None
-    combine_gradients: Callable[[Nest, Nest], Nest] | None = None
+    current: Pass | None = None
+
+
+def current_pass(job: Job) -> Pass | None:
+    return job.state(_Thread).current
 
 
 @contextlib.contextmanager
-def on_replica(job: Job, random_stream: int, combine_gradients: Callable[[Nest, Nest], Nest] | None) -> Iterator[None]:
-    """Within this, a tape returns `combine_gradients(gradients, sources)`, if that is given."""
-    thread = job.state(_Thread)
-    thread.random_stream, thread.combine_gradients = random_stream, combine_gradients
+def replacing(replacements: list[tuple[object, str, Callable[..., Nest]]]) -> Iterator[None]:
+    """Give each (object, name, function) that function as a method, without Keras tracking it."""
+    before = [(vars(owner), name, vars(owner).get(name)) for owner, name, _ in replacements]
+    for owner, name, function in replacements:
+        vars(owner)[name] = graphs.unconverted(function)
     try:
         yield
     finally:
-        thread.random_stream = thread.combine_gradients = None
-
-
-def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target: Nest, sources: Nest) -> Nest:
-    gradients, combine = gradient(tape, target, sources), job.state(_Thread).combine_gradients
-    return combine(gradients, sources) if combine else gradients
-
-
-def scale_loss(job: Job, scale: Callable[[Tensor], Tensor], loss: Tensor) -> Tensor:
-    # Keras gives each replica an equal part of the loss. tflaunch weighs it by the replica's rows instead.
-    return scale(loss) if job.state(_Thread).random_stream is None else loss
-
-
-def next_seed(job: Job, draw: Callable[[object], Tensor], generator: object) -> Tensor:
-    # The replicas share one random state, and would otherwise all drop the same units.
-    seed, stream = draw(generator), job.state(_Thread).random_stream
-    return seed + [stream * SEED_STRIDE % 2**30, 0] if stream else seed  # noqa: RUF005
+        for attributes, name, earlier in before:
+            attributes.pop(name, None)
+            if earlier is not None:
+                attributes[name] = earlier

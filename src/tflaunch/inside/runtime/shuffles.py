@@ -5,6 +5,7 @@ TensorFlow's global seed cannot serve: the random operations in a dataset's map 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import tensorflow as tf
 from tflaunch.inside.compat import keras3
 from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.protocols import Nest, Tensor
+from tflaunch.inside.compat.target import Target
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
 from tflaunch.inside.runtime.seeds import SharedSeed
@@ -36,12 +38,23 @@ def _dataset_seed(job: Job, get_seed: Callable[[object], object], seed: object) 
 
 
 def _dataset_of_arrays(job: Job, make: Callable[[object], object], arrays: object) -> object:
+    with _seeding_arrays(job, keras3.shuffles_within_batches(arrays)):
+        return make(arrays)
+
+
+def _keras2_arrays(job: Job, make: Callable[[object], None], arrays: object) -> None:
+    with _seeding_arrays(job, getattr(make, "keywords", {}).get("shuffle") == "batch"):
+        make(arrays)
+
+
+@contextlib.contextmanager
+def _seeding_arrays(job: Job, within_batches: bool) -> Iterator[None]:
     current, seed = job.state(_ArrayInput), _next_seed(job)
     # Batches are read ahead by no fixed amount, so their shuffles cannot be counted. They change no result.
-    passes = itertools.repeat(0) if keras3.shuffles_within_batches(arrays) else itertools.count()
+    passes = itertools.repeat(0) if within_batches else itertools.count()
     current.seeds = None if seed is None else (seed, passes)
     try:
-        return make(arrays)
+        yield
     finally:
         current.seeds = None
 
@@ -67,3 +80,12 @@ ARRAYS = Feature(
     (Patch(keras3.DATASET_OF_ARRAYS, _dataset_of_arrays), Patch(compat.SHUFFLE, _shuffle)),
     (keras3.SHUFFLE_SETTING, compat.CURRENT_CONTEXT, compat.GLOBAL_SEED),
 )
+
+
+def keras2_arrays(new_dataset: Target) -> Feature:
+    return Feature(
+        ARRAYS.name,
+        lambda plan: plan.shared_seed is not None,
+        (Patch(new_dataset, _keras2_arrays), Patch(compat.SHUFFLE, _shuffle)),
+        (compat.CURRENT_CONTEXT, compat.GLOBAL_SEED),
+    )

@@ -1,0 +1,107 @@
+"""The features that each Keras gets, and the patches that they need in it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+
+from tflaunch.inside.cluster import saving
+from tflaunch.inside.compat import graphs, keras2, keras3
+from tflaunch.inside.compat import tensorflow as compat
+from tflaunch.inside.compat.model import ModelAdapter
+from tflaunch.inside.compat.protocols import Model
+from tflaunch.inside.compat.target import Target
+from tflaunch.inside.compat.trainer import Trainer
+from tflaunch.inside.loops import intercept
+from tflaunch.inside.patches import Feature, Patch
+from tflaunch.inside.replicas import adjustments, mirrors, strategy, whole_batch
+from tflaunch.inside.runtime import shuffles
+from tflaunch.protocol import releases
+
+_TENSORFLOW_ON_REPLICAS = (
+    Patch(compat.TAPE_GRADIENT, adjustments.tape_gradient),
+    Patch(graphs.OPERATION_SEED, adjustments.operation_seed),
+    Patch(graphs.GENERATOR_KEY, adjustments.generator_key),
+    Patch(graphs.PAD_RAGGED, adjustments.pad_ragged),
+    *(Patch(target, mirrors.note_assignment) for target in graphs.ASSIGNMENTS),
+)
+
+
+class Library:
+    """One Keras. `for_loops` are the names that every feature uses."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        adapt: Callable[[Model], ModelAdapter],
+        for_loops: Sequence[Target],
+        on_replicas: Sequence[Patch],
+        for_replicas: Sequence[Target],
+        for_checkpoints: Sequence[Target],
+        cannot_resume: Callable[[], str | None],
+        for_workers: Sequence[Feature],
+    ) -> None:
+        self.adapt = adapt
+        self.for_workers = for_workers
+        loops, uses = intercept.patches(trainer, self), (*for_loops, compat.DEFAULT_STRATEGY)
+        self.distribution = Feature(
+            "the strategy for `fit`",
+            lambda plan: plan.strategy != "none",
+            (*loops, *on_replicas, *_TENSORFLOW_ON_REPLICAS),
+            (*uses, *graphs.FOR_REPLICAS, *for_replicas),
+            required=strategy.is_required,
+        )
+        self.checkpoints = Feature(
+            "checkpoint.dir",
+            lambda plan: plan.checkpoint_dir,
+            loops,
+            (*uses, *for_checkpoints, *compat.FOR_RANDOM_STATE),
+            check=cannot_resume,
+        )
+        self.trace = Feature("--trace of `fit`'s steps", lambda plan: plan.trace_dir, loops, uses, lambda plan: False)
+
+
+def _too_old() -> str | None:
+    older = releases.release_of(sys.modules["keras"].__version__) < releases.KERAS.oldest
+    return "this Keras is too old to resume exactly" if older else None
+
+
+KERAS_3 = Library(
+    keras3.TRAINER,
+    keras3.Keras3Model,
+    keras3.FOR_LOOPS,
+    on_replicas=(
+        *(Patch(target, adjustments.scale_loss) for target in keras3.LOSS_SCALING),
+        *(Patch(target, adjustments.apply) for target in keras3.UPDATES),
+        Patch(keras3.ADD_LOSS, adjustments.add_loss),
+        Patch(keras3.BATCH_STATISTICS, adjustments.batch_statistics),
+        Patch(keras3.NEXT_SEED, adjustments.next_seed),
+    ),
+    for_replicas=keras3.FOR_REPLICAS,
+    for_checkpoints=keras3.FOR_CHECKPOINTS,
+    cannot_resume=_too_old,
+    for_workers=(saving.atomic_saves(keras3.SAVING), shuffles.ARRAYS),
+)
+
+
+@functools.lru_cache(maxsize=None)
+def keras_2(package: str) -> Library:
+    names = keras2.names(package)
+    return Library(
+        names.trainer,
+        functools.partial(keras2.Keras2Model, package),
+        names.for_loops,
+        on_replicas=(
+            *(Patch(target, adjustments.apply_gradients) for target in names.updates),
+            Patch(names.add_loss, adjustments.add_loss),
+            Patch(names.batch_statistics, adjustments.batch_statistics),
+            Patch(names.loss, adjustments.as_on_one_device),
+            Patch(names.compiled_loss, functools.partial(whole_batch.compiled, True)),
+            Patch(names.compiled_metrics, functools.partial(whole_batch.compiled, False)),
+        ),
+        for_replicas=names.for_replicas,
+        for_checkpoints=(),
+        cannot_resume=lambda: None,
+        for_workers=(saving.atomic_saves(names.saving), shuffles.keras2_arrays(names.dataset_of_arrays)),
+    )
