@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.containers import slurm as cluster
 from tests.containers.jobs import AWKWARD, AWKWARD_ENV, ECHO, awkward_spec, printed
+from tests.containers.slurm import CARDS, Login, running_slurm
 from tests.simulator.programs import LIST
 from tests.support import ROOT, wait_until
 
@@ -32,7 +32,7 @@ signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 print("started", flush=True)
 if sys.argv[1:] != [os.environ.get("SLURM_RESTART_COUNT", "0")]:
     signal.sigwait({signal.SIGTERM})
-    time.sleep(1)
+    time.sleep(float(os.environ.get("SAVE_S", "1")))
     print("saved")
 """
 NO_LEASES = {"TFLAUNCH_LEASE_DIR": "/proc/leases"}
@@ -43,13 +43,13 @@ BOTH_WAYS_OF_SIGNALLING = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def slurm(request, tmp_path_factory, driver):
-    with cluster.started(tmp_path_factory.mktemp("slurm"), driver, getattr(request, "param", "cgroup")) as running:
+    with running_slurm(tmp_path_factory.mktemp("slurm"), driver, getattr(request, "param", "cgroup")) as running:
         yield running
 
 
 @pytest.fixture
 def login(slurm, machine):
-    made = cluster.Login(slurm, machine(cluster.CARDS))
+    made = Login(slurm, machine(CARDS))
     for name, text in {"where.py": WHERE, "echo.py": ECHO, "saves.py": SAVES}.items():
         made.machine.write(name, text)
     yield made
@@ -123,10 +123,10 @@ def test_slurm_gives_the_rendered_job_what_the_spec_asks_for(login):
     assert login.await_end(job) == ("COMPLETED", 0, 0), login.output(job)
     assert sorted(task["cards"] for task in printed("WHERE", login.output(job))) == [[6], [7]]
     assert "warning" not in login.output(job).replace("warning: /dev/shm", "")
-    found = login.slurm.job(job)
+    found = login.job(job)
     keys = ("JobName", "Partition", "Account", "TimeLimit", "NumNodes", "CPUs/Task", "MinMemoryNode")
     assert [found[key] for key in keys] == ["train", "gpu", "lab", "01:30:00", "1", "3", "2G"]
-    assert login.slurm.ask("squeue", "--noheader", "--states=all", "--jobs", job, "--format=%k") == comment
+    assert login.ask("squeue", "--noheader", "--states=all", "--jobs", job, "--format=%k") == comment
 
 
 @pytest.mark.parametrize(("folder", "file"), [(".", "jobs/job.sbatch"), ("jobs", "job.sbatch")])
@@ -154,7 +154,7 @@ def test_a_failure_is_the_jobs_status_and_is_not_requeued(login):
 
 
 def warn_of_the_limit(login, job):
-    login.slurm.ask("scancel", "--batch", "--signal=USR1", job)
+    login.ask("scancel", "--batch", "--signal=USR1", job)
 
 
 @BOTH_WAYS_OF_SIGNALLING
@@ -178,11 +178,29 @@ def test_slurm_warns_of_the_time_limit_in_every_start(login):
     assert login.output(job).count("saved") == 2
 
 
+@pytest.mark.full
+def test_a_save_may_take_longer_than_slurm_gives_a_cancelled_job(login):
+    spec = {"gpus": "none", "checkpoint": {"dir": "ck"}, "deploy": {"slurm": {"requeues": 0}}}
+    job = login.submit(login.render(spec, "--", "saves.py"), env={"SAVE_S": 45})
+    login.await_output(job, "started")
+    warn_of_the_limit(login, job)
+    assert (login.await_end(job), "saved" in login.output(job)) == (("FAILED", 75, 0), True)
+
+
+@pytest.mark.full
+def test_a_worker_that_cannot_start_ends_the_job_before_workers_timeout(login):
+    deploy = {"grace": "1s", "slurm": {"gpu_type": "any"}}
+    spec = {"gpus": {"count": 4, "name": "A100"}, "workers": 2, "deploy": deploy}
+    job = login.submit(login.render(spec, "--", "where.py"))
+    assert login.await_end(job)[0] == "FAILED"
+    assert "not named A100" in login.output(job)
+
+
 @BOTH_WAYS_OF_SIGNALLING
 def test_a_cancelled_job_saves_and_does_not_come_back(login):
     job = login.submit(login.render({"gpus": "none", "checkpoint": {"dir": "ck"}}, "--", "saves.py"))
     login.await_output(job, "started")
-    login.slurm.ask("scancel", job)
+    login.ask("scancel", job)
     state, _, restarts = login.await_end(job)
     assert (state, restarts, "saved" in login.output(job)) == ("CANCELLED", 0, True)
 
@@ -193,9 +211,8 @@ def test_a_sweep_is_an_array_with_the_trial_numbers_of_tflaunch_sweep(login):
     job = login.submit(login.render({"sweep": sweep}, "--", *command), env={"OUT": "slurm"})
     ends = [login.await_end(f"{job}_{trial}")[0] for trial in range(4)]
     assert ends == ["COMPLETED", "FAILED", "COMPLETED", "COMPLETED"]
-    assert login.slurm.job(f"{job}_3")["ArrayTaskThrottle"] == "2"
-    for trial in range(4):
-        login.machine.tflaunch("run", "--trial", trial, "--", *command, env={"OUT": "here"})
+    assert login.job(f"{job}_3")["ArrayTaskThrottle"] == "2"
+    assert login.machine.tflaunch("sweep", "--", *command, env={"OUT": "here"}).returncode
 
     def seen(place):
         """Each trial's values, if it had exactly one GPU."""
@@ -212,6 +229,6 @@ def test_the_last_trial_of_an_array_is_requeued_alone(login):
     wait_until(lambda: "started" in login.output(first) and "started" in login.output(last), pause=0.2)
     warn_of_the_limit(login, last)
     assert login.await_end(last) == ("COMPLETED", 0, 1)
-    assert (login.slurm.job(first)["JobState"], login.output(first).count("started")) == ("RUNNING", 1)
+    assert (login.job(first)["JobState"], login.output(first).count("started")) == ("RUNNING", 1)
     assert "saved" not in login.output(first)
     assert sorted(path.name for path in (login.machine.dir / "ck").iterdir()) == ["trial-0", "trial-1"]

@@ -29,7 +29,12 @@ job=$SLURM_JOB_ID
 # Slurm sends USR1 before the time limit, and SIGTERM makes the tasks save and end.
 # srun itself would answer SIGTERM by killing them, so scancel delivers it.
 out_of_time=
-trap 'out_of_time=1; scancel --signal=TERM "$job"' USR1
+stop() {
+    out_of_time=1
+    scancel --signal=TERM "$job"
+    echo "tflaunch: the time limit is near; the job has been told to save and end" >&2
+}
+trap stop USR1
 # When the job is cancelled or preempted, Slurm signals the tasks too. Stay until they have saved.
 trap 'out_of_time=' TERM"""
 REQUEUE = """\
@@ -41,7 +46,7 @@ status=$?
 
 # Whatever the status: a script may catch SIGTERM and exit with 0, its work unfinished.
 if (( ${{SLURM_RESTART_COUNT:-0}} < {most} )); then
-    echo "tflaunch: the time limit is near; queueing again, to resume" >&2
+    echo "tflaunch: queueing again, to resume" >&2
     scontrol requeue "$job"
 else
     echo "tflaunch: stopped at the time limit, after {most} requeues; the checkpoints are kept" >&2
