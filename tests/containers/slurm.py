@@ -8,7 +8,7 @@ import shutil
 from tests import simulator
 from tests.containers.conftest import need
 from tests.containers.sandbox import Sandbox
-from tests.support import wait_until
+from tests.support import ROOT, wait_until
 
 # One host file describes both nodes, so that one ledger shows all that happened. Each node sees only its own half.
 CARDS = [
@@ -77,6 +77,10 @@ for node in n1 n2; do nsenter --net=/run/netns/$node unshare --uts sh -c "hostna
 wait
 """
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+
+
+def examples_in_the_guide():
+    return re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/slurm.md").read_text(), re.DOTALL)
 
 
 @contextlib.contextmanager

@@ -12,15 +12,19 @@ import pytest
 
 from tests import simulator
 from tests.containers.conftest import need
-from tests.containers.engine import HOME, run
-from tests.containers.jobs import AWKWARD, AWKWARD_ENV, CPU_IMAGE, ECHO, PROBE, accuracy, printed
-from tests.containers.slurm import CARDS, Login, running_slurm
+from tests.containers.engine import CLIENT, HOME, run
+from tests.containers.jobs import AWKWARD, AWKWARD_ENV, CPU_IMAGE, ECHO, PROBE, printed
+from tests.containers.slurm import CARDS, Login, examples_in_the_guide, running_slurm
 from tests.support import wait_until
 
 # Trains 2 epochs of 60 steps. With `slow`, its first start waits early in the second epoch, and then takes its time.
+# Simulated GPUs run no kernels, so it only lists those that it has, and trains on the CPU.
 TRAIN = """
 import hashlib, os, sys, time
 import keras, numpy as np, tensorflow as tf
+
+print("GPUS", len(tf.config.list_physical_devices("GPU")), flush=True)
+tf.config.set_visible_devices([], "GPU")
 
 class Progress(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
@@ -41,8 +45,6 @@ model.compile(keras.optimizers.Adam(0.05), "mse")
 model.fit(rows, epochs=2, verbose=0, shuffle=False, callbacks=[Progress()])
 print("WEIGHTS", hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights())).hexdigest())
 """
-
-
 # Prints how many SIGTERMs came within two seconds of the first.
 COUNTS = """
 import os, select, signal, time
@@ -79,19 +81,16 @@ def unpack_as_oci(saved, folder):
 
 
 @pytest.fixture(scope="module")
-def sif(request, engine):
+def sif(engine):
     """The CPU image, not compressed."""
     need("apptainer")
     with tempfile.TemporaryDirectory(dir=HOME) as scratch:
-        source, form = Path(scratch, "source"), getattr(request, "param", "oci")
-        if form == "oci":
-            with engine.saved(CPU_IMAGE) as saved:
-                unpack_as_oci(saved, source)
-        else:
-            engine.docker("save", "--output", source, CPU_IMAGE)
+        source = Path(scratch, "source")
+        with engine.saved(CPU_IMAGE) as saved:
+            unpack_as_oci(saved, source)
         build = ["apptainer", "build", "--disable-cache", "--tmpdir", scratch, "--mksquashfs-args", "-noD -noF -noI"]
-        run(*build, f"{scratch}/train.sif", f"{form}:{source}", timeout=900)
-        run("rm", "-r", source)
+        run(*build, f"{scratch}/train.sif", f"oci:{source}", timeout=900)
+        shutil.rmtree(source)
         yield f"{scratch}/train.sif"
 
 
@@ -110,6 +109,18 @@ def login(slurm, machine):
     made.machine.ledger.touch()
     yield made
     made.cancel_all()
+
+
+@pytest.fixture
+def cuda_wheels(login, driver):
+    """Stand-ins for what the GPU image has and the CPU image lacks. The driver itself comes only through --nv."""
+    wheels = login.machine.root / "wheels"
+    wheels.mkdir()
+    for name in set(simulator.libraries_for("2.22")) - {*simulator.DRIVER_LIBRARIES, "libcudart.so.12"}:
+        shutil.copy(driver / name, wheels)
+    (wheels / "libcudart.so.12").symlink_to("/.singularity.d/libs/libcuda.so.1")
+    login.machine.env["APPTAINER_BIND"] += f",{wheels}:/wheels:ro"
+    login.machine.env["APPTAINERENV_LD_LIBRARY_PATH"] = "/wheels"
 
 
 def test_the_hosts_python_does_not_reach_the_launcher(login, sif):
@@ -140,25 +151,18 @@ def test_text_stays_text_and_folders_are_bound(login, sif):
     assert (root / "scratch" / job / "run.json").exists()
 
 
-def test_tensorflow_opens_only_the_card_that_slurm_gave(login, sif, driver):
-    # These stand in for the GPU image's CUDA wheels. The driver itself comes only through --nv.
-    wheels = login.machine.root / "wheels"
-    wheels.mkdir()
-    for name in set(simulator.libraries_for("2.22")) - {*simulator.DRIVER_LIBRARIES, "libcudart.so.12"}:
-        shutil.copy(driver / name, wheels)
-    (wheels / "libcudart.so.12").symlink_to("/.singularity.d/libs/libcuda.so.1")
+def test_tensorflow_opens_only_the_card_that_slurm_gave(login, sif, cuda_wheels):
     login.machine.write("probe.py", PROBE)
-    deploy = {"volumes": [f"{wheels}:/wheels:ro"], "slurm": {"apptainer": sif}}
-    file = login.render({"gpus": {"name": "T4"}, "deploy": deploy}, "--", "probe.py")
-    job = login.submit(file, env={"APPTAINERENV_LD_LIBRARY_PATH": "/wheels"})
+    spec = {"gpus": {"name": "T4"}, "deploy": {"slurm": {"apptainer": sif}}}
+    job = login.submit(login.render(spec, "--", "probe.py"))
     assert login.await_end(job) == ("COMPLETED", 0, 0), login.output(job)
     assert (printed("PROBE", login.output(job))[0]["gpus"], login.machine.contexts()) == (1, {6})
 
 
-def test_two_nodes_reach_the_time_limit_in_mid_epoch_and_end_at_the_uninterrupted_weights(login, sif):
+def test_two_nodes_reach_the_time_limit_in_mid_epoch_and_end_at_the_uninterrupted_weights(login, sif, cuda_wheels):
     login.machine.write("train.py", TRAIN)
     deploy = {"grace": "10m", "slurm": {"time": "1h", "apptainer": sif}}
-    spec = {"gpus": "none", "workers": 2, "checkpoint": {"dir": "../ck/${SLURM_JOB_ID}"}, "deploy": deploy}
+    spec = {"gpus": 1, "workers": 2, "checkpoint": {"dir": "../ck/${SLURM_JOB_ID}"}, "deploy": deploy}
     job = login.submit(login.render(spec, "--", "train.py", "slow"))
     login.await_output(job, "TRAINED [1, 2]", times=2)
     assert login.job(job)["NodeList"] == "n[1-2]"
@@ -179,6 +183,7 @@ def test_two_nodes_reach_the_time_limit_in_mid_epoch_and_end_at_the_uninterrupte
     login.ask("scontrol", "update", "PartitionName=gpu", "State=UP")
 
     assert login.await_end(job) == ("COMPLETED", 0, 1), login.output(job)
+    assert printed("GPUS", login.output(job)) == [1] * 4
     first, second = (printed("TRAINED", part) for part in login.output(job).split("queueing again"))
     assert [1, 2] <= max(first) < [1, 59]
     assert sorted(first + second) == sorted(printed("TRAINED", login.output(whole)))
@@ -199,8 +204,28 @@ def test_the_job_gets_one_sigterm_through_apptainer_and_tini(login, sif):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("sif", ["docker-archive"], indirect=True)
-def test_an_image_made_as_the_docs_say_trains_its_own_app(login, sif):
-    done = login.run("apptainer", "run", "--pwd", "/app", "--writable-tmpfs", sif, "--gpus", "none", "train.py")
+def test_the_guide_leads_from_a_project_to_a_finished_job(login, engine, cuda_wheels):
+    need("apptainer")
+    spec, at_home, on_the_cluster, to_follow, by_hand, _ = examples_in_the_guide()
+    machine = login.machine
+    for name, text in {"devices.yaml": spec, "train.py": TRAIN, "requirements.txt": "tensorflow"}.items():
+        machine.write(f"home/train/{name}", text)
+    # This engine builds only on the host's network, and converting the GPU image would take many minutes.
+    docker = f'docker() {{ [ $1 != build ] || set -- "$@" --network=host --target=cpu; {CLIENT} "$@"; }}'
+    with engine.restarted(online=True):
+        env = {name: value for name, value in engine.environ.items() if name.startswith("DOCKER_")}
+        done = machine.run("bash", "-ec", f"{docker}\ncd home/train\n{at_home}", env=env, timeout=1500)
     assert done.returncode == 0, done.stderr
-    assert accuracy(done.stdout) > 0.9
+    engine.docker("rmi", "train:latest")
+    (machine.dir / "home/train").rename(machine.dir / "cluster")
+
+    def on_the_login_node(*command):
+        done = login.run(*command, folder="cluster", env={"APPTAINER_DISABLE_CACHE": "1"}, timeout=1500)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    job = on_the_login_node("bash", "-ec", on_the_cluster).split()[-1]
+    assert login.await_end(job) == ("COMPLETED", 0, 0), login.output(job)
+    assert printed("GPUS", login.output(job)) == [1]
+    [weights] = re.findall(r"WEIGHTS \w+", on_the_login_node("bash", "-ec", to_follow))
+    assert weights in on_the_login_node("bash", "-ec", by_hand)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.containers.jobs import AWKWARD, AWKWARD_ENV, ECHO, awkward_spec, printed
-from tests.containers.slurm import CARDS, Login, running_slurm
+from tests.containers.slurm import CARDS, Login, examples_in_the_guide, running_slurm
 from tests.simulator.programs import LIST
 from tests.support import ROOT, wait_until
 
@@ -82,6 +82,12 @@ def test_each_worker_is_listed_on_its_own_node(login, layout):
     tasks = where(login, f"-n4 --gres=gpu:4 {layout}", "{workers: {count: 4, timeout: 60s}, gpus: 1}")
     assert [task["address"].partition(":")[0] for task in tasks] == [task["node"] for task in tasks]
     assert len({task["address"] for task in tasks}) == len({task["cards"][0] for task in tasks}) == 4
+
+
+def test_the_guides_srun_line_gives_each_worker_its_own_cards(login):
+    login.machine.write("train.py", WHERE)
+    done = login.run("sh", "-c", examples_in_the_guide()[-1])
+    assert sorted(task["cards"] for task in printed("WHERE", done.stdout)) == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
 def test_two_steps_of_one_job_run_at_once(login):
