@@ -154,7 +154,7 @@ def test_text_stays_text_and_folders_are_bound(login, sif):
 def test_tensorflow_opens_only_the_card_that_slurm_gave(login, sif, cuda_wheels):
     login.machine.write("probe.py", PROBE)
     spec = {"gpus": {"name": "T4"}, "deploy": {"slurm": {"apptainer": sif}}}
-    job = login.submit(login.render(spec, "--", "probe.py"))
+    job = login.submit(login.render(spec, "--", "probe.py"), env={"APPTAINER_CLEANENV": 1, "SINGULARITY_COMPAT": 1})
     assert login.await_end(job) == ("COMPLETED", 0, 0), login.output(job)
     assert (printed("PROBE", login.output(job))[0]["gpus"], login.machine.contexts()) == (1, {6})
 

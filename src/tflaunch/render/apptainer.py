@@ -14,6 +14,7 @@ from tflaunch.render.shell import VARIABLE, path_word, quoted
 from tflaunch.render.workload import APP, KEPT_FOLDERS, OUTPUTS, Workload
 from tflaunch.spec.deploy_kinds import Volume
 
+HIDE_THE_ENVIRONMENT = "{APPTAINER,SINGULARITY}_{CLEANENV,CONTAINALL,COMPAT}"
 # A folder's path in the container is known only once its variables are. realpath -s follows no link.
 SHARE = f"""\
 # Make a folder, and show it to the job under the same name.
@@ -39,6 +40,7 @@ def container(job: Workload, image: str) -> Container:
     if shared := [f"share {word}" for word in dict.fromkeys(_folders_to_share(job, volumes))]:
         lines += [SHARE, *shared]
     lines += ["# These name the cluster's Python packages, which do not fit the image.", "unset PYTHONPATH PYTHONHOME"]
+    lines += ["# These would hide the spec, and the job's GPUs and rank.", f"unset {HIDE_THE_ENVIRONMENT}"]
     # Without --no-eval, a shell in the image would expand the job's arguments.
     flags = ["--nv"] * bool(job.gpus.count) + ["--no-eval", "--pwd", APP, '"${binds[@]}"']
     return Container(lines, ["apptainer", "run", *flags, "--", path_word(image, variables=True)])
