@@ -45,7 +45,7 @@ model.compile(keras.optimizers.Adam(0.05), "mse")
 model.fit(rows, epochs=2, verbose=0, shuffle=False, callbacks=[Progress()])
 print("WEIGHTS", hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights())).hexdigest())
 """
-# Prints how many SIGTERMs came within two seconds of the first.
+# Prints how many SIGTERMs came within two seconds of the first. Like a save, it then reads more of the image.
 COUNTS = """
 import os, select, signal, time
 reading, writing = os.pipe2(os.O_NONBLOCK)
@@ -54,8 +54,12 @@ signal.signal(signal.SIGTERM, lambda *_: None)
 print("started", flush=True)
 select.select([reading], [], [])
 time.sleep(2)
+import numpy
 print("SIGNALS", len(os.read(reading, 100)))
 """
+AT_THE_LIMIT = ["--batch", "--signal=USR1"]
+# Without setuid, which is the default, a user's Apptainer serves the image's files from a process in the job.
+WITH_FUSE = {"APPTAINER_USERNS": "1"}
 
 
 def unpack_as_oci(saved, folder):
@@ -192,15 +196,30 @@ def test_two_nodes_reach_the_time_limit_in_mid_epoch_and_end_at_the_uninterrupte
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("slurm", ["cgroup", "linuxproc"], indirect=True)
-def test_the_job_gets_one_sigterm_through_apptainer_and_tini(login, sif):
+@pytest.mark.parametrize(
+    ("slurm", "scancel", "mount", "end"),
+    [
+        ("cgroup", AT_THE_LIMIT, WITH_FUSE, "FAILED"),
+        ("cgroup", [], WITH_FUSE, "CANCELLED"),
+        ("linuxproc", AT_THE_LIMIT, WITH_FUSE, "FAILED"),
+        ("linuxproc", [], {}, "CANCELLED"),
+    ],
+    indirect=["slurm"],
+)
+def test_a_stopped_job_gets_one_sigterm_and_can_still_read_its_image(login, sif, scancel, mount, end):
     login.machine.write("counts.py", COUNTS)
     spec = {"gpus": "none", "checkpoint": {"dir": "ck"}, "deploy": {"slurm": {"apptainer": sif, "requeues": 0}}}
-    job = login.submit(login.render(spec, "--", "counts.py"))
+    job = login.submit(login.render(spec, "--", "counts.py"), env=mount)
     login.await_output(job, "started")
-    login.ask("scancel", "--batch", "--signal=USR1", job)
-    assert login.await_end(job) == ("FAILED", 75, 0)
-    assert printed("SIGNALS", login.output(job)) == [1]
+    login.ask("scancel", *scancel, job)
+    assert login.await_end(job)[0] == end
+    assert printed("SIGNALS", login.output(job)) == [1], login.output(job)
+
+
+def test_a_failure_in_the_image_is_the_jobs_status(login, sif):
+    spec = {"gpus": "none", "checkpoint": {"dir": "ck"}, "deploy": {"slurm": {"apptainer": sif}}}
+    job = login.submit(login.render(spec, "--", "sh", "-c", "exit 7"))
+    assert login.await_end(job) == ("FAILED", 7, 0), login.output(job)
 
 
 @pytest.mark.full
@@ -220,7 +239,7 @@ def test_the_guide_leads_from_a_project_to_a_finished_job(login, engine, cuda_wh
     (machine.dir / "home/train").rename(machine.dir / "cluster")
 
     def on_the_login_node(*command):
-        done = login.run(*command, folder="cluster", env={"APPTAINER_DISABLE_CACHE": "1"}, timeout=1500)
+        done = login.run(*command, folder="cluster", env=WITH_FUSE | {"APPTAINER_DISABLE_CACHE": "1"}, timeout=1500)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

@@ -29,14 +29,23 @@ job=$SLURM_JOB_ID
 # Slurm sends USR1 before the time limit, and SIGTERM makes the tasks save and end.
 # srun itself would answer SIGTERM by killing them, so scancel delivers it.
 out_of_time=
-stop() {
+stop() {{
     out_of_time=1
-    scancel --signal=TERM "$job"
+    scancel --signal={signal} "$job"
     echo "tflaunch: the time limit is near; the job has been told to save and end" >&2
-}
+}}
 trap stop USR1
 # When the job is cancelled or preempted, Slurm signals the tasks too. Stay until they have saved.
 trap 'out_of_time=' TERM"""
+RELAY = """\
+# Some clusters signal every process of a task, and SIGTERM would end the one that serves the image's files.
+# Programs ignore SIGURG, so each task gets that, and this turns it into SIGTERM for the job alone.
+relay='
+    trap "kill -TERM \\$!" URG
+    for signal in HUP INT QUIT TERM USR1 USR2; do trap "kill -$signal \\$!" $signal; done
+    (trap - INT QUIT; exec "$@") &
+    while kill -0 $! 2>/dev/null; do wait $!; done
+    wait $!'"""
 REQUEUE = """\
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done
@@ -66,11 +75,14 @@ def render_slurm(job: Workload) -> str:
         # From 22.05 on, some releases of srun do not inherit this.
         '${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}',
     ]
-    step = " \\\n    ".join(" ".join(words) for words in (srun, image, _command(job)) if words)
+    relayed = bool(image and job.spec.checkpoint.dir)
+    relay = ['bash -c "$relay" tflaunch'] * relayed
+    step = " \\\n    ".join(" ".join(words) for words in (srun, relay, image, _command(job)) if words)
     ending = [[step]]
     if job.spec.checkpoint.dir:
         ending = [
-            [STOP_AT_THE_LIMIT],
+            [STOP_AT_THE_LIMIT.format(signal="URG" if relayed else "TERM")],
+            [RELAY] * relayed,
             [f"{step} &", REQUEUE.format(most=deploy.slurm.requeues, unfinished=TryLater.status)],
         ]
     paragraphs = [["#!/bin/bash", *options], _enter_project(job), _variables(job), preparation, *ending]
