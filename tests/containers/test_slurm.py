@@ -1,5 +1,6 @@
 """Jobs on a real Slurm, with the simulated driver."""
 
+import functools
 import re
 
 import pytest
@@ -36,9 +37,8 @@ if sys.argv[1:] != [os.environ.get("SLURM_RESTART_COUNT", "0")]:
     print("saved")
 """
 NO_LEASES = {"TFLAUNCH_LEASE_DIR": "/proc/leases"}
-BOTH_WAYS_OF_SIGNALLING = pytest.mark.parametrize(
-    "slurm", ["cgroup", pytest.param("linuxproc", marks=pytest.mark.full)], indirect=True
-)
+only_in_full = functools.partial(pytest.param, marks=pytest.mark.full)
+BOTH_WAYS_OF_SIGNALLING = pytest.mark.parametrize("slurm", ["cgroup", only_in_full("linuxproc")], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,9 @@ def test_the_tasks_of_a_node_divide_its_cards_without_leases(login, srun, spec, 
     assert sorted(task["cards"] for task in tasks) == expected
 
 
-@pytest.mark.parametrize("layout", ["-N2 -m cyclic", "-N2 -m plane=1", "-m arbitrary -w n2,n1,n1,n2"])
+@pytest.mark.parametrize(
+    "layout", ["-N2 -m cyclic", only_in_full("-N2 -m plane=1"), only_in_full("-m arbitrary -w n2,n1,n1,n2")]
+)
 def test_each_worker_is_listed_on_its_own_node(login, layout):
     tasks = where(login, f"-n4 --gres=gpu:4 {layout}", "{workers: {count: 4, timeout: 60s}, gpus: 1}")
     assert [task["address"].partition(":")[0] for task in tasks] == [task["node"] for task in tasks]
@@ -135,7 +137,7 @@ def test_slurm_gives_the_rendered_job_what_the_spec_asks_for(login):
     assert login.ask("squeue", "--noheader", "--states=all", "--jobs", job, "--format=%k") == comment
 
 
-@pytest.mark.parametrize(("folder", "file"), [(".", "jobs/job.sbatch"), ("jobs", "job.sbatch")])
+@pytest.mark.parametrize(("folder", "file"), [(".", "jobs/job.sbatch"), only_in_full("jobs", "job.sbatch")])
 def test_text_stays_text_and_the_job_finds_its_project(login, folder, file):
     lines = ["x\r\n#SBATCH --nodes=9\n#PBS -l nodes=9\n"]
     login.render(awkward_spec("echo.py", gpus="none"), "--", "echo.py", *AWKWARD, *lines, output="jobs/job.sbatch")
@@ -228,6 +230,7 @@ def test_a_sweep_is_an_array_with_the_trial_numbers_of_tflaunch_sweep(login):
     assert seen("slurm") == seen("here") == ["0.1 1", "0.1 2", "$x y 1", "$x y 2"]
 
 
+@pytest.mark.full
 def test_the_last_trial_of_an_array_is_requeued_alone(login):
     spec = {"gpus": "none", "sweep": {"over": {"last": [9, 1]}}, "checkpoint": {"dir": "ck"}}
     array = login.submit(login.render(spec, "--", "saves.py", "{last}"))
