@@ -7,12 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import image, launch, training
+from benchmarks import image, launch, sweep, training
 
 BENCHMARKS = {
     "start": launch.start,
     "choose": launch.choose,
     "cache": launch.cache,
+    "sweep": sweep.sweep,
     "step": training.one_device,
     "mirrored": training.mirrored,
 }

@@ -32,7 +32,7 @@ def test_every_difference_is_listed_and_nothing_starts(recorded, machine):
     result = expecting(other, other.write("run.json", json.dumps(record)).name, FAKEGPU_DRIVER="570.1")
     assert (result.returncode, result.stdout) == (69, "")
     assert result.stderr.splitlines()[1:-1] == [
-        "  cards: expected 1 x NVIDIA A100-SXM4-80GB, found 2 x Tesla T4",
+        "  GPUs: expected 1 x NVIDIA A100-SXM4-80GB, found 2 x Tesla T4",
         "  driver: expected 580.95.05, found 570.1",
         f"  keras: expected 3.0.0, found {keras}",
         "  nvidia-gone-cu12: expected 1.0, found none",
@@ -44,7 +44,7 @@ def test_falling_back_to_the_cpu_is_a_difference_also_to_plan_and_doctor(recorde
     for command in (["run", "--", "true"], ["plan"], ["doctor"]):
         result = cpu.tflaunch(*command)
         assert result.returncode == 69
-        assert "cards: expected 1 x NVIDIA A100-SXM4-80GB, found no GPU" in result.stdout + result.stderr
+        assert "GPUs: expected 1 x NVIDIA A100-SXM4-80GB, found no GPU" in result.stdout + result.stderr
 
 
 def test_a_version_1_record_is_read_as_an_editor_saved_it_and_deleted_keys_are_not_compared(machine):
@@ -63,7 +63,7 @@ def test_a_version_1_record_is_read_as_an_editor_saved_it_and_deleted_keys_are_n
         (".", None, "Is a directory"),
         ("/dev/zero", None, "over 16 MiB"),
         ("run.json", '{"version": 1, "gpus": [', "not the record of a run"),
-        ("run.json", '{"version": 1}', "names no cards, driver or versions"),
+        ("run.json", '{"version": 1}', "names no GPUs, driver or versions"),
         ("run.json", '{"version": 2, "gpus": 5}', "version 2; allowed: 1"),
     ],
 )

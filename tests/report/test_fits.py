@@ -86,7 +86,7 @@ def test_a_stopped_trial_resumes_and_its_record_has_the_whole_curve(cpu):
     (cpu.dir / "slow").unlink()
     again = cpu.tflaunch(*command)
     assert again.returncode == 0, again.stderr
-    assert "1 resumed from their checkpoints" in again.stderr
+    assert "1 to resume from a checkpoint" in again.stderr
     histories = json.loads((cpu.dir / "histories.json").read_text())
     fits = json.loads((cpu.dir / "sweeps/t/trial-0/run.json").read_text())["fits"]
     assert [[epoch["metrics"]["loss"] for epoch in fit["epochs"]] for fit in fits] == histories

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -50,21 +51,23 @@ def sweep(m, *options, over="x=a,b"):
     return m.tflaunch("sweep", "--over", over, *options, "t.py", "{x}")
 
 
-def test_a_thousand_trials_have_a_card_each_and_one_waiting_process(two):
+def test_a_thousand_trials_have_a_gpu_each_and_one_waiting_process(two):
     prepare(two, hold="0123")
     running = two.start("sweep", "--over", f"x={','.join(map(str, range(1000)))}", "t.py", "{x}")
     assert sorted(trial[:2] for trial in started(two, 2)) == [("0", "0"), ("1", "1")]
     jobs = wait_until(lambda: (jobs := list(listed(two).values()))[-1]["state"] == "waiting" and jobs)
     assert [job["command"][1] for job in jobs] == ["0", "1", "{x}", "2"]
     assert jobs[2]["reason"] == "997 more trials to start"
-    with open(f"/proc/{running.pid}/task/{running.pid}/children") as children:
-        assert len(children.read().split()) == 3
+    assert len(Path(f"/proc/{running.pid}/task/{running.pid}/children").read_text().split()) == 3
+    statuses = [Path(f"/proc/{job['pid']}/status").read_text() for job in jobs[2:]]
+    assert sum(int(status.split("VmRSS:")[1].split()[0]) for status in statuses) < 100 * 1024
 
     (two.dir / "hold-1").unlink()
     assert started(two, 3)[2][:2] == ("2", "1")
     two.tflaunch("stop", jobs[0]["name"], check=True)
     assert started(two, 4)[3][:2] == ("3", "0")
     assert "saved" in two.tflaunch("logs", jobs[0]["name"]).stdout
+    wait_until(lambda: results(two)[:5] == ["stopped", "succeeded", "running", "running", "not started"])
     running.kill()
     wait_until(lambda: not any(is_alive(pid) for *_, pid in started(two)))
 
@@ -90,7 +93,7 @@ def test_the_limit_or_parallel_decides_how_many_run(two, spec, options, gpus):
     assert results(two) == ["stopped"] * len(gpus) + ["not started"] * (5 - len(gpus))
 
 
-def test_cards_of_other_programs_are_left_alone_unless_there_is_no_other(machine):
+def test_gpus_of_other_programs_are_left_alone_unless_there_is_no_other(machine):
     for cards, gpu in (([card(0, used=70000), card(1)], "1"), ([card(0, used=5000)], "0")):
         prepare(m := machine(cards))
         finished = sweep(m)
@@ -140,7 +143,7 @@ def test_ctrl_c_at_a_terminal_stops_the_trials_and_the_same_command_runs_the_res
         (two.dir / f"hold-{value}").unlink()
     again = sweep(two, over="x=a,b,c,d")
     assert again.returncode == 0
-    assert "1 skipped, as they have succeeded\n  2 started again" in again.stderr
+    assert "1 skipped (already succeeded)\n  2 to start again" in again.stderr
     assert sorted(value for value, *_ in started(two)[3:]) == ["b", "c", "d"]
 
 
@@ -186,6 +189,29 @@ def test_every_kind_of_change_is_refused_until_the_user_chooses(cpu):
     assert run("--fresh", over="x=b").returncode == 0
     assert "".join(value for value, *_ in started(cpu)) == "abbcdb"
     assert sorted(path.name for path in cpu.dir.glob("sweeps/t/trial-[1-3]/*")) == ["mine"]
+
+
+def test_a_change_to_a_program_an_extension_or_settings_elsewhere_in_the_checkout_is_noticed(cpu):
+    cpu.write(".git/HEAD", "")
+    for number in range(300):
+        cpu.write(f"data/{number}.jpg", "")
+    cpu.write("lib/reader.py", "import glob; [open(path) for path in [*glob.glob('../data/*'), '../settings/a.yaml']]")
+    files = {"settings/a.yaml": "", "bin/train": "#!/bin/sh\npython -c 'import reader, fast' || true"}
+    for name, text in files.items():
+        cpu.write(name, text).chmod(0o755)
+    cpu.write("lib/fast.so", "It is listed before it is loaded.")
+    (cpu.dir / "runs").mkdir()
+
+    def run(search="../lib"):
+        env = {"PATH": f"{cpu.dir}/bin:{cpu.env['PATH']}", "PYTHONPATH": search}
+        return cpu.tflaunch("sweep", "--over", "x=1", "--", "train", "{x}", env=env, cwd=cpu.dir / "runs")
+
+    assert run().returncode == 0
+    assert "a change to PYTHONPATH\n" in run("../other").stderr
+    for name, text in files.items():
+        cpu.write(name, text + "#")
+    cpu.write("lib/fast.so", "rebuilt")
+    assert "a change to ../bin/train, ../lib/fast.so, ../settings/a.yaml\n" in run().stderr
 
 
 def test_a_detached_sweep_has_its_folder_to_itself_and_notices_an_edit_while_it_runs(cpu):

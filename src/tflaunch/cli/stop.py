@@ -40,7 +40,9 @@ def command(grace: str | None, names: tuple[str, ...]) -> None:
         for name, stop in list(stops.items()):
             if stop.advance(machine):
                 say(
-                    f"{name} was killed, as it had not ended after the grace" if stop.had_to_kill else f"{name} stopped"
+                    f"{name} was killed, as it was still running after the grace period"
+                    if stop.had_to_kill
+                    else f"{name} stopped"
                 )
                 del stops[name]
         if stops and all(time.monotonic() > stop.deadline + KILL_PATIENCE_S for stop in stops.values()):

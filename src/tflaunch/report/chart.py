@@ -18,7 +18,7 @@ def chart(series: Sequence[tuple[float, float | None]], seconds: float, least_to
     """An area chart with gaps where the value is unknown, and a dashed line at `limit`."""
     known = [value for _, value in series if value is not None]
     if not known:
-        return '<p class="empty">The driver gave no such figure.</p>'
+        return '<p class="empty">The driver does not report this.</p>'
     step = _round_step(max(*known, least_top, limit or 0) / 4)
     top = step * math.ceil(max(*known, least_top, limit or 0) / step)
     span = max(seconds, series[-1][0], TIME_STEPS[0])

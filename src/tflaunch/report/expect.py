@@ -40,13 +40,13 @@ def check_expected(
     record = _read(path, loaded)
     expected = {}
     if record.gpus is not msgspec.UNSET:
-        expected["cards"] = _models(card.name for card in record.gpus)
+        expected["GPUs"] = _models(card.name for card in record.gpus)
     # A run on the CPU owes nothing to the driver.
     if record.driver_version and record.gpus != []:
         expected["driver"] = record.driver_version
     unchecked = {name: version for name, version in record.versions.items() if not versions and name != "tflaunch"}
     expected |= {name: version for name, version in record.versions.items() if name not in unchecked}
-    here = {"cards": _models(gpu.name for gpu in plan.gpus), "driver": host.driver_version or ""}
+    here = {"GPUs": _models(gpu.name for gpu in plan.gpus), "driver": host.driver_version or ""}
     if lines := differences(expected, here | (versions or {"tflaunch": __version__})):
         raise GpuUnavailable(f"this machine differs from the one in {path}:{lines}", EXPECT_FIX)
     return unchecked
@@ -73,5 +73,5 @@ def _read(path: str, loaded: LoadedSpec) -> _Expected:
     except (ValueError, RecursionError) as error:
         raise SpecError(f"{where}: not the record of a run: {error}", fix) from None
     if expected.gpus is msgspec.UNSET and not expected.driver_version and not expected.versions:
-        raise SpecError(f"{where}: not the record of a run: it names no cards, driver or versions", fix)
+        raise SpecError(f"{where}: not the record of a run: it names no GPUs, driver or versions", fix)
     return expected

@@ -83,7 +83,7 @@ class Recorder:
     def start(self) -> None:
         self._started = time.monotonic()
         if self._histories:
-            with self._never_failing("the cards' history"):
+            with self._never_failing("the GPUs' history"):
                 self._start_sampler()
         with self._never_failing("the report"):
             self._keeper.start()

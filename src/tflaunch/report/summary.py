@@ -49,11 +49,9 @@ def remarks(record: RunRecord) -> list[str]:
     if len(idle) == len(record.gpus):
         advice = "The job may have computed on the CPU, or waited for its input; `tflaunch run --trace` shows which."
     elif record.strategy in ("mirrored", "multi_worker"):
-        advice = (
-            "Only Keras fit is distributed for you: use tflaunch.strategy() in other loops, or ask for fewer cards."
-        )
+        advice = "Only Keras fit is distributed for you: use tflaunch.strategy() in other loops, or ask for fewer GPUs."
     else:
-        advice = "Set `strategy: mirrored`, or ask for fewer cards."
+        advice = "Set `strategy: mirrored`, or ask for fewer GPUs."
     return [f"{', '.join(gpu.title for gpu in idle)} sat idle. {advice}", *record.notes]
 
 
@@ -63,7 +61,7 @@ def card_figures(gpu: CardRecord) -> dict[str, str]:
         "Device": ", ".join(gpu.devices) + (f" of worker {gpu.worker}" if gpu.worker else ""),
         "Job's peak memory": mib(gpu.peak_memory_mib),
         "Limit": mib(limit) if limit else "none",
-        "Card's memory": mib(gpu.memory_total_mib),
+        "Total memory": mib(gpu.memory_total_mib),
         "Mean use": "unknown" if gpu.mean_utilization is None else f"{gpu.mean_utilization:.0f}%",
     }
 
@@ -104,7 +102,7 @@ def markdown_summary(record: RunRecord) -> str:
     blocks = [f"### tflaunch: {outcome(record)}", *(f"> {_literal(remark)}" for remark in remarks(record))]
     if record.gpus:
         rows = [[gpu.title, *card_figures(gpu).values()] for gpu in record.gpus]
-        blocks.append(_table(["Card", *card_figures(record.gpus[0])], rows))
+        blocks.append(_table(["GPU", *card_figures(record.gpus[0])], rows))
     blocks.append(_table(["Run", ""], [list(fact) for fact in facts.items()]))
     return "\n" + "\n\n".join(blocks) + "\n"
 

@@ -30,7 +30,7 @@ def for_sharing(loaded: LoadedSpec, python: JobPython) -> LoadedSpec:
         is_packed = spec.memory.limit and len(gpus.device_ids) <= 1 and gpus.count != "all"
         told_to_share = spec.sweep.parallel and "gpus.exclusive" in loaded.places and not gpus.exclusive
         if not is_packed and not told_to_share:
-            # A card that another program has filled would fail one trial after another.
+            # A GPU that another program has filled would fail one trial after another.
             loaded = _with(loaded, exclusive=True, idle=gpus.idle or "gpus.idle" not in loaded.places)
     try:
         make_plan(loaded, host, python.environ, can_wait=True)

@@ -7,6 +7,7 @@ import select
 import signal
 import time
 from collections import deque
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -28,10 +29,20 @@ from tflaunch.sweep.trial_process import Pipe, start_trial
 # Without `parallel`, a small memory.limit would start thousands.
 MOST_AT_ONCE = 64
 IDLE_LOOK_S, STOPPING_LOOK_S = 1.0, 0.1
+# The results so far are written as trials start and end, in about this share of the time.
+WRITING_SHARE, LONGEST_WRITING_PAUSE_S = 0.01, 30.0
 
 
 class Runner:
-    def __init__(self, name: str, loaded: LoadedSpec, target: Target, folder: SweepFolder, display: Display) -> None:
+    def __init__(
+        self,
+        name: str,
+        loaded: LoadedSpec,
+        target: Target,
+        folder: SweepFolder,
+        display: Display,
+        write_results: Callable[[], object],
+    ) -> None:
         # The signal that stopped the sweep, and the status of a trial that could not start.
         self.stopped_by: int | None = None
         self.refusal: int | None = None
@@ -41,6 +52,7 @@ class Runner:
         self._stops: list[Stop] = []
         self._most = loaded.spec.sweep.parallel or MOST_AT_ONCE
         self._events, self._signals, self._freed = Pipe(), Pipe(), Pipe()
+        self._write_results, self._written, self._next_write = write_results, list(folder.results), 0.0
 
     def run(self) -> None:
         signal.set_wakeup_fd(self._signals.writer, warn_on_full_buffer=False)
@@ -54,6 +66,7 @@ class Runner:
                 self._start(self._queue.popleft())
             own.current.note(f"{counted(len(self._queue), 'more trial')} to start" if self._queue else None)
             self._display.refresh(self._started.values())
+            self._keep_results_current()
             pause = STOPPING_LOOK_S if self._stops else IDLE_LOOK_S
             select.select([self._events.reader, self._signals.reader], [], [], pause)
             for number in END_SIGNALS.intersection(self._signals.read()):
@@ -62,6 +75,12 @@ class Runner:
             if self._stops:
                 machine = Processes()
                 self._stops = [stop for stop in self._stops if not stop.advance(machine)]
+
+    def _keep_results_current(self) -> None:
+        if (now := time.monotonic()) >= self._next_write and self._written != self._folder.results:
+            self._written = list(self._folder.results)
+            self._write_results()
+            self._next_write = time.monotonic() + min((time.monotonic() - now) / WRITING_SHARE, LONGEST_WRITING_PAUSE_S)
 
     def _start(self, number: int) -> None:
         spec, folder = self._loaded.spec, self._folder.of(number)

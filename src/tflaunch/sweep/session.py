@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -44,29 +45,30 @@ def run_sweep(
     folder = SweepFolder(
         Path(expand_path(spec.report.dir)), spec.sweep, _sameness(loaded, target, python), checkpoint_dir
     )
+    write_results = functools.partial(_write_results, folder, loaded, target)
     try:
         folder.open(fresh=fresh, resume=resume)
         if not quiet:
             say(_opening(folder, entry.name))
-        _write_results(folder, loaded, target)
+        write_results()
         checkpoints = replace(spec.checkpoint, dir=folder.checkpoints and str(folder.checkpoints))
         shared = replace(shared, spec=replace(shared.spec, checkpoint=checkpoints))
         with contextlib.closing(Display(folder, quiet=quiet)) as display:
-            runner = Runner(entry.name, shared, target, folder, display)
+            runner = Runner(entry.name, shared, target, folder, display, write_results)
             runner.run()
-        _mark_edits(folder)
+        _warn_of_edits(folder)
         folder.remove_empty_checkpoint_folders()
-        _write_results(folder, loaded, target)
+        results = write_results()
     except OSError as error:
-        raise TflaunchError(f"the sweep cannot go on: {error}", "run it again when that is mended") from None
+        raise TflaunchError(f"the sweep cannot go on: {error}", "run it again when that is fixed") from None
     if not quiet:
         say(_closing(folder))
     if not runner.refusal:
         own.current.listener("running")  # Even if no trial was left to run.
     if runner.stopped_by:
         entry.mark_stopped()
-        return folder.results, 128 + runner.stopped_by
-    return folder.results, runner.refusal or int(any(result.state != "succeeded" for result in folder.results))
+        return results, 128 + runner.stopped_by
+    return results, runner.refusal or int(any(result.state != "succeeded" for result in results))
 
 
 def _check_commands(loaded: LoadedSpec, target: Target) -> JobPython:
@@ -87,6 +89,7 @@ def _sameness(loaded: LoadedSpec, target: Target, python: JobPython) -> dict[str
         "the command": target.arguments,
         "the spec": spec,
         "the working folder": os.getcwd(),
+        "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
         "the Python environment": [python.interpreter and python.interpreter.prefix, versions],
     }
 
@@ -96,9 +99,9 @@ def _opening(folder: SweepFolder, name: str) -> str:
     begun = [result for result in left if result.state != "not started"]
     resumed = sum(folder.has_checkpoint(result.trial) for result in begun)
     counts = {
-        "skipped, as they have succeeded": len(folder.results) - len(left),
-        "resumed from their checkpoints": resumed,
-        "started again from the beginning": len(begun) - resumed,
+        "skipped (already succeeded)": len(folder.results) - len(left),
+        "to resume from a checkpoint": resumed,
+        "to start again from the beginning": len(begun) - resumed,
     }
     again = "".join(f"\n  {count} {what}" for what, count in counts.items() if count)
     return f"sweep {name}: {counted(len(folder.results), 'trial')}, in {os.path.relpath(folder.path)}{again}"
@@ -106,31 +109,32 @@ def _opening(folder: SweepFolder, name: str) -> str:
 
 def _closing(folder: SweepFolder) -> str:
     states = {result.state for result in folder.results}
-    advice = "" if states == {"succeeded"} else "\n  run the same command again for those that have not succeeded"
+    advice = "" if states == {"succeeded"} else "\n  to run the trials that haven't succeeded, repeat the command"
     if "stopped" in states and not folder.checkpoints:
         advice += "; with checkpoint.dir in the spec, a stopped trial would resume and not start over"
     files = f"results.csv, results.json and sweep.html are in {os.path.relpath(folder.path)}"
     return f"{tally(folder.results)}; {files}{advice}"
 
 
-def _mark_edits(folder: SweepFolder) -> None:
+def _warn_of_edits(folder: SweepFolder) -> None:
     """Python reads a script as each trial starts, so an edit during the sweep reaches only the later trials."""
     if changed := folder.changed_files():
         paths = sorted({os.path.relpath(path) for each in changed.values() for path in each})
         say(f"warning: {listed(paths)} changed during the sweep, after trial {listed(list(map(str, changed)))} started")
-    for trial in changed:
-        folder.results[trial] = replace(folder.results[trial], outdated=True)
 
 
-def _write_results(folder: SweepFolder, loaded: LoadedSpec, target: Target) -> None:
+def _write_results(folder: SweepFolder, loaded: LoadedSpec, target: Target) -> list[Result]:
     def last_fit(trial: int) -> FitRecord | None:
         record = read_record(folder.of(trial))
         return record.fits[-1] if record and record.fits else None
 
+    changed = folder.changed_files()
+    results = [replace(each, outdated=True) if each.trial in changed else each for each in folder.results]
     redact = Redactor({**os.environ, **loaded.spec.env})
-    shown = [replace(result, values=redact.variables(result.values)) for result in folder.results]
+    shown = [replace(result, values=redact.variables(result.values)) for result in results]
     page = sweep_page(redact.command(target.arguments), shown, last_fit)
-    write_json(folder.path / "results.json", folder.results)
-    for name, text in (("results.csv", as_csv(folder.results)), ("sweep.html", page)):
+    write_json(folder.path / "results.json", results)
+    for name, text in (("results.csv", as_csv(results)), ("sweep.html", page)):
         with atomic_write(folder.path / name) as file:
             file.write(text.encode(errors="backslashreplace"))
+    return results

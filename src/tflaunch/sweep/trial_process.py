@@ -17,7 +17,7 @@ from tflaunch.jobs.entries import Entry
 from tflaunch.launch import parent  # noqa: F401  Imported once here, and not by each fork.
 from tflaunch.launch.job import run_job
 from tflaunch.launch.signals import END_SIGNALS
-from tflaunch.launch.target import Target
+from tflaunch.launch.target import Target, find_program
 from tflaunch.protocol.errors import TflaunchError
 from tflaunch.protocol.messages import report_error
 from tflaunch.spec.load import LoadedSpec
@@ -58,7 +58,8 @@ def start_trial(
         job.is_named, job.waits_for_ever, job.inputs_log = True, for_ever, str(folder / INPUTS)
         job.listener, job.pause = lambda event: events.write(f"{os.getpid()} {event}"), freed.read
         job.adopt(entry)
-        log_named_files(folder / INPUTS, [*target.arguments, *loaded.spec.env.values()])
+        program = None if target.is_python else find_program(target.command[0], {**os.environ, **loaded.spec.env})
+        log_named_files(folder / INPUTS, [*target.arguments, *loaded.spec.env.values(), program or ""])
         signal.set_wakeup_fd(-1)
         for number in (number for number in (*END_SIGNALS, signal.SIGCHLD) if callable(signal.getsignal(number))):
             signal.signal(number, signal.SIG_DFL)

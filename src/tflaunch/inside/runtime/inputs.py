@@ -7,13 +7,16 @@ import os
 import re
 import sys
 import time
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from tflaunch.protocol import inputs
 
-# A data set may have millions. Code has no limit.
+# Of each file type, so that a data set's million images don't crowd out the settings. Code has no limit.
 MAX_DATA_FILES = 200
 NO_FOLDER = -1
+KERNEL_FILES = ("/proc/", "/sys/")
 # An installed package stands for all of its files, as an install replaces them together.
 TOP_OF_PACKAGE = re.compile(r"-packages/[^/]+(/__init__)?\.py$")
 NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", os.path.dirname(os.path.dirname(inputs.__file__)) + "/")
@@ -27,20 +30,25 @@ def watch(log: str, checkpoint_dir: str | None) -> None:
 class _Watcher:
     def __init__(self, log: str, checkpoint_dir: str | None) -> None:
         self._log = log
-        self._ignored = (*NOT_THE_USERS, *([os.path.join(checkpoint_dir, "")] if checkpoint_dir else []))
+        self._ignored = (*NOT_THE_USERS, *KERNEL_FILES, *([f"{checkpoint_dir}/"] if checkpoint_dir else []))
         self._seen = {log}
         self._written = {log}
-        self._data_files = 0
+        # Code that has run, or that the trial has written.
+        self._code: set[str] = set()
+        self._read_by_type: Counter[str] = Counter()
         self._started = time.time()
-        folders = os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0]))
-        self._project = tuple(os.path.join(folder, "") for folder in folders)
+        # Replaced and never changed, as another thread may be reading it.
+        self._projects = frozenset([_project_of(os.getcwd())])
 
     def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in ("exec", "open", "os.rename", "os.remove"):
+        if event not in ("exec", "import", "open", "os.rename", "os.remove"):
             return
         try:
             if event == "exec":
                 self._ran(os.path.abspath(arguments[0].co_filename))
+            elif event == "import":
+                if arguments[1]:  # Only a compiled extension comes with its file.
+                    self._ran(os.path.abspath(arguments[1]))
             elif event == "open" and not isinstance(arguments[0], int):
                 self._opened(os.path.abspath(os.fsdecode(arguments[0])), arguments[2])
             elif event != "open" and arguments[-1] == NO_FOLDER:  # The arguments are paths, and then their folders.
@@ -51,26 +59,41 @@ class _Watcher:
 
     def _ran(self, path: str) -> None:
         counts = TOP_OF_PACKAGE.search(path) if inputs.is_installed(path) else not path.startswith(NOT_THE_USERS)
-        if counts and path not in self._seen:
+        if counts and path not in self._code:
+            self._code.add(path)
             self._seen.add(path)
             inputs.log_input(self._log, path, inputs.fingerprint(path))
+            if not inputs.is_installed(path):
+                self._projects |= {_project_of(os.path.dirname(path))}
 
     def _opened(self, path: str, flags: int) -> None:
         if "/__pycache__/" in path or inputs.is_installed(path) or path.startswith(self._ignored):
             return
-        # Hidden folders, such as .git and .cache, belong to tools.
-        in_project = any(
-            path.startswith(top) and "/." not in os.path.dirname(path)[len(top) - 1 :] for top in self._project
-        )
         if flags & os.O_ACCMODE != os.O_RDONLY:
             if path not in self._written and (path in self._seen or len(self._written) <= MAX_DATA_FILES):
                 self._written.add(path)
                 inputs.log_input(self._log, path, inputs.WRITTEN)
             if path.endswith(".py"):  # AutoGraph writes modules, runs them and deletes them.
+                self._code.add(path)
                 self._seen.add(path)
-        elif in_project and path not in self._seen and self._data_files < MAX_DATA_FILES and os.path.isfile(path):
-            self._data_files += 1
-            # A newer one is the trial's own output. If it is code, it is listed when it runs.
-            if os.stat(path).st_mtime < self._started:
-                self._seen.add(path)
-                inputs.log_input(self._log, path, inputs.fingerprint(path))
+        elif path not in self._seen:
+            self._read(path)
+
+    def _read(self, path: str) -> None:
+        file_type = re.sub(r"\d", "", os.path.splitext(path)[1])  # Shards are numbered there.
+        if self._read_by_type[file_type] >= MAX_DATA_FILES:
+            return
+        # Hidden folders, such as .git and .cache, belong to tools.
+        folder = os.path.dirname(path)
+        in_project = any(path.startswith(top) and "/." not in folder[len(top) - 1 :] for top in self._projects)
+        # A newer one is the trial's own output. If it is code, it is listed when it runs.
+        if in_project and os.stat(path).st_mtime < self._started:
+            self._read_by_type[file_type] += 1
+            self._seen.add(path)
+            inputs.log_input(self._log, path, inputs.fingerprint(path))
+
+
+def _project_of(folder: str) -> str:
+    """The Git checkout that the folder is in, or else the folder. It ends with a slash."""
+    checkouts = (each for each in (Path(folder), *Path(folder).parents) if os.path.exists(each / ".git"))
+    return os.path.join(next(checkouts, folder), "")
