@@ -28,8 +28,9 @@ LOG, INPUTS, RESULT = "log", "inputs.jsonl", "result.json"
 TRIAL_FILES = (RESULT, LOG, INPUTS, "run.json", "report.html")
 # The trials of a sweep that was just killed take a moment to let go.
 LOCK_PATIENCE_S = 3.0
-FRESH = "--fresh deletes those results and runs every trial again"
-ELSEWHERE = "--report DIR keeps them, and puts this sweep in another folder"
+START_AGAIN = """repeat the command with one of these
+    --fresh       deletes those results and runs every trial again
+    --report DIR  leaves them, and puts this sweep in another folder"""
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -78,7 +79,7 @@ class SweepFolder:
         elif fresh or not (self.path / "sweep.json").exists():
             self._delete(earlier)
         else:
-            raise SpecError(f"{self.path / 'sweep.json'} is damaged, or from a later tflaunch", f"{FRESH}; {ELSEWHERE}")
+            raise SpecError(f"{self.path / 'sweep.json'} is damaged, or from a later tflaunch", START_AGAIN)
         write_json(self.path / "sweep.json", self.identity)
 
     def save(self, result: Result) -> None:
@@ -112,13 +113,14 @@ class SweepFolder:
         moved = [each for each in kept if not self._still_fits(each)]
         if changes and (moved or not resume):
             raise SpecError(
-                f"{self.path} has {counted(len(stored), 'trial')} from before a change to {listed(changes)}",
-                f"{FRESH}; {ELSEWHERE}; "
+                f"{os.path.relpath(self.path)} has {counted(len(stored), 'trial')} "
+                f"from before a change to {listed(changes)}",
+                f"{START_AGAIN}\n"
                 + (
-                    f"--resume cannot keep them, as trial {moved[0].trial} would have other values "
-                    "(trials keep their numbers if you add values at the end of the first list)"
+                    f"  --resume cannot keep them, as trial {moved[0].trial} would have other values; "
+                    "trials keep their numbers if you add values at the end of the first list"
                     if moved
-                    else "--resume keeps them, marked where they are outdated, and runs the rest"
+                    else "    --resume      keeps them, marks those that are outdated, and runs the rest"
                 ),
             )
         for result in stored.values():
