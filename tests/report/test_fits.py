@@ -57,6 +57,17 @@ json.dump(histories, open("histories.json", "w"))
 
 @pytest.mark.versions
 def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu, release):
+    check_record(cpu, wait_is_known=not release.environment)
+
+
+@pytest.mark.parametrize("keras2", [False, True], ids=["keras3", "keras2"])
+def test_the_record_is_the_same_on_two_replicas(cpu, keras2):
+    cpu.write("devices.yaml", "runtime: {cpu_devices: 2}")
+    cpu.env["TF_USE_LEGACY_KERAS"] = str(int(keras2))
+    assert "fit runs on 2 replicas" in check_record(cpu, wait_is_known=True)
+
+
+def check_record(cpu, wait_is_known):
     cpu.write("fits.py", FITS)
     finished = cpu.tflaunch("run", "--report", "out", "fits.py")
     assert finished.returncode == 0, finished.stderr
@@ -69,8 +80,9 @@ def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu, release)
     assert 0 < starved["epochs"][0]["steps_per_second"] < 20
     wait = starved["epochs"][0]["input_wait"]
     # Older releases fetch the batch inside the step's graph.
-    assert (wait is None and release.environment) or 0.2 < wait <= 1
+    assert (wait is None and not wait_is_known) or 0.2 < wait <= 1
     assert (cpu.dir / "out/report.html").read_text().count("loss by epoch") == 3
+    return finished.stderr
 
 
 def test_a_stopped_trial_resumes_and_its_record_has_the_whole_curve(cpu):

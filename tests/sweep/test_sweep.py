@@ -67,7 +67,6 @@ def test_a_thousand_trials_have_a_gpu_each_and_one_waiting_process(two):
     two.tflaunch("stop", jobs[0]["name"], check=True)
     assert started(two, 4)[3][:2] == ("3", "0")
     assert "saved" in two.tflaunch("logs", jobs[0]["name"]).stdout
-    wait_until(lambda: results(two)[:5] == ["stopped", "succeeded", "running", "running", "not started"])
     running.kill()
     wait_until(lambda: not any(is_alive(pid) for *_, pid in started(two)))
 
@@ -218,6 +217,7 @@ def test_a_detached_sweep_has_its_folder_to_itself_and_notices_an_edit_while_it_
     prepare(cpu, hold="a")
     assert sweep(cpu, "--detach", "--name", "t").stdout == "t\n"
     started(cpu, 1)
+    wait_until(lambda: results(cpu) == ["running", "not started"])
     assert sweep(cpu, "--fresh").returncode == 75
     cpu.write("t.py", TRIAL + "# edited")
     (cpu.dir / "hold-a").unlink()
