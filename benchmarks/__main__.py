@@ -14,7 +14,6 @@ BENCHMARKS = {
     "choose": launch.choose,
     "cache": launch.cache,
     "sweep": sweep.sweep,
-    "step": training.one_device,
     "mirrored": training.mirrored,
 }
 

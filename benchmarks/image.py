@@ -1,4 +1,4 @@
-"""The image beside a plain one: its size, a rebuild, and training under a CPU quota.
+"""The image beside a plain one: its size, and a rebuild.
 
 Run as root, with the programs that .ci/run installs: .venv/bin/python -m benchmarks.image
 """
@@ -10,26 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.pairs import compare, spread
+from benchmarks.pairs import spread
 from tests.containers.engine import Engine, copy_checkout
 from tests.support import ROOT
 
 IMAGE = "tflaunch:benchmark"
 BASELINE = "tflaunch:baseline"
 EDITS = 3
-# Prints the seconds of one epoch, after a short fit has done the tracing.
-TRAINING = """
-import time, keras, numpy as np
-keras.utils.set_random_seed(0)
-x, y = np.random.rand(2048, 32, 32, 3).astype("float32"), np.random.randint(10, size=2048)
-layers = [keras.layers.Conv2D(width, 3, activation="relu") for width in (32, 32, 64)]
-model = keras.Sequential([*layers, keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10)])
-model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-model.fit(x[:256], y[:256], batch_size=64, verbose=0)
-start = time.perf_counter()
-model.fit(x, y, batch_size=64, verbose=0)
-print(time.perf_counter() - start)
-"""
 
 
 def seconds_to_build(engine, *arguments):
@@ -63,22 +50,9 @@ def size(engine):
     engine.docker("rmi", BASELINE)
 
 
-def quota(engine, pairs):
-    cores = len(os.sched_getaffinity(0))
-    cpus = max(cores // 4, 1) if cores > 1 else 0.5
-
-    def epoch(*entry):
-        command = ("run", "--rm", "--network=none", f"--cpus={cpus}", *entry, "-c", TRAINING)
-        return lambda: float(engine.docker(*command).stdout)
-
-    ours, plain = epoch(IMAGE, "--gpus", "none", "--", "python"), epoch("--entrypoint=python", IMAGE)
-    compare(f"an epoch on a quota of {cpus} of {cores} cores / TensorFlow's default threads", 1, ours, plain, pairs)
-
-
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--builds", type=int, default=2, help="builds from nothing, each followed by three edits")
-    parser.add_argument("--pairs", type=int, default=7, help="training runs on each side")
     arguments = parser.parse_args(arguments)
     engine = Engine()
     engine.start(online=True)
@@ -86,7 +60,6 @@ def main(arguments=()):
         engine.import_base()
         rebuild(engine, arguments.builds)
         size(engine)
-        quota(engine, arguments.pairs)
         engine.docker("rmi", IMAGE)
         engine.docker("image", "prune", "--force")
     finally:

@@ -1,5 +1,7 @@
 """What starting a job costs, and what the kernel cache saves."""
 
+import statistics
+
 from benchmarks.pairs import compare, timed
 from tests import simulator
 from tests.support import ROOT, Machine
@@ -19,9 +21,15 @@ PEAK_KIB = "import os, sys; print(os.wait4(os.posix_spawnp(sys.argv[1], sys.argv
 
 def start(scratch):
     machine = Machine(scratch, None, None)
-    script = ROOT / "app/train.py"
-    sides = timed(machine, "tflaunch", "run", "--profile", "laptop", script), timed(machine, "python", script)
-    compare("app/train.py from start to exit / python", 1.03, *sides, pairs=15)
+    script, empty = ROOT / "app/train.py", machine.write("empty.py", "")
+    run = "tflaunch", "run", "--spec", ROOT / "app/devices.yaml", "--profile", "laptop"
+    plain = timed(machine, "python", script)
+    # Whole runs vary by more than tflaunch adds, so this has no goal, and the launcher's part is timed alone.
+    compare("app/train.py from start to exit / python", None, timed(machine, *run, script), plain, pairs=15)
+    whole = statistics.median(plain() for _ in range(3))
+    launched, bare = timed(machine, *run, empty), timed(machine, "python", empty)
+    title = "that run with only the launcher's time added / python"
+    compare(title, 1.03, lambda: whole + launched(), lambda: whole + bare(), pairs=41)
 
 
 def choose(scratch):

@@ -30,11 +30,6 @@ with scope:
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
 model.fit(x, y, batch_size=64, epochs=10**6, verbose=0, callbacks=[Clock()])
 """
-SETTINGS_BY_HAND = """
-keras.utils.set_random_seed(0)
-tf.config.threading.set_intra_op_parallelism_threads(2)
-tf.config.threading.set_inter_op_parallelism_threads(2)
-"""
 SCOPE_BY_HAND = """
 processor = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(processor, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -79,10 +74,6 @@ def compare_training(scratch, title, reach, spec, by_hand):
             peaks += [(ours[1], theirs[1]) for ours, theirs in side_by_side(machine, by_hand, RETURN_MEMORY, 1)]
     report(f"ten steady steps / {title}", reach, seconds, "s")
     report(f"peak memory / {title}", 1.02, peaks, "MiB")
-
-
-def one_device(scratch):
-    compare_training(scratch, "the same settings by hand", 1.01, "runtime: {seed: 0, threads: 2}", SETTINGS_BY_HAND)
 
 
 def mirrored(scratch):

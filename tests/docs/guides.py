@@ -12,6 +12,8 @@ from tests.support import ROOT, TIMEOUT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 COMMENT_OR_BLOCK = re.compile(r"^<!-- (\w+): (.*?) -->$|^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+# Also when the tests themselves run in a container.
+AS_ON_A_HOST = {"TFLAUNCH_GRANTED": "all"}
 FILE_NAME = re.compile(r"# ([\w./-]*\.\w+|Dockerfile)\n")
 
 
@@ -92,8 +94,7 @@ def follow(walkthrough, machine):
             script.append(f"install -D -m 644 {kept} {step.name}")
         else:
             script.append(f"(exit $status); {{ {step.line}\n}} > {kept} 2>&1; status=$?; echo $status > {kept}.status")
-    # As on a host, also when the tests themselves run in a container.
-    options = {"env": {"TFLAUNCH_GRANTED": "all"}, "stdin": subprocess.DEVNULL, "start_new_session": True}
+    options = {"env": AS_ON_A_HOST, "stdin": subprocess.DEVNULL, "start_new_session": True}
     shell = machine.spawn("bash", "-c", "\n".join(script), **options)
     try:
         assert shell.communicate(timeout=2 * TIMEOUT) == ("", "")
