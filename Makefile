@@ -51,6 +51,6 @@ $(VENV)/.%: requirements/%.lock | $(BIN)/python
 	$(INSTALL) --require-hashes --no-deps -r $<
 	touch $@
 
-$(VENV)/.tflaunch: pyproject.toml src/tflaunch.pth | $(BIN)/python
+$(VENV)/.tflaunch: pyproject.toml src/tflaunch.pth src/tflaunch/protocol/version.py | $(BIN)/python
 	$(INSTALL) --no-deps --editable .
 	touch $@

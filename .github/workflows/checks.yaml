@@ -7,8 +7,9 @@ permissions:
   contents: read
 jobs:
   checks:
-    runs-on: ubuntu-latest
-    timeout-minutes: 60
+    # The tests that start a kubelet, Podman or Slurm need cgroup v1. Set this variable to such a runner's label.
+    runs-on: ${{ vars.CHECKS_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 90
     container:
       image: python:3.11-bookworm
       # The tests start a Docker engine, whose data cannot lie on another container's overlay.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import io
+import re
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -22,6 +23,9 @@ def own_wheel() -> bytes:
     files = {str(p.relative_to(PACKAGE.parent)): p.read_bytes() for p in [*paths, PACKAGE.with_suffix(".pth")]}
     info, installed = f"tflaunch-{__version__}.dist-info", metadata.distribution("tflaunch")
     files |= {f"{info}/{name}": (installed.read_text(name) or "").encode() for name in ("METADATA", "entry_points.txt")}
+    # An editable install keeps the version that it had when it was installed.
+    version = f"Version: {__version__}".encode()
+    files[f"{info}/METADATA"] = re.sub(rb"(?m)^Version: .*", version, files[f"{info}/METADATA"], count=1)
     files[f"{info}/WHEEL"] = WHEEL_INFO.encode()
     record = "".join(f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items())
     files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
