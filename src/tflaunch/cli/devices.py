@@ -14,7 +14,7 @@ from tflaunch.host.nvml import Query
 from tflaunch.host.read import read_host
 from tflaunch.host.usable import as_usable_by
 from tflaunch.plan.neighbours import unlisted_mib
-from tflaunch.plan.visibility import Reach, find_reach
+from tflaunch.plan.visibility import Visibility, find_visibility
 from tflaunch.protocol.builds import read_build
 from tflaunch.protocol.cuda import tensorflow_site
 from tflaunch.protocol.errors import GpuUnavailable
@@ -28,22 +28,22 @@ def command(as_json: bool) -> None:
     """List this machine's GPUs, their free memory, and who is using them."""
     host = read_host(os.environ, Query(links=True, utilization=True, processes=True))
     host = as_usable_by(read_build(tensorflow_site()), host, os.environ)
-    reach = find_reach(replace(host, leases=live_leases(lease_folders(os.environ))), os.environ)
+    visibility = find_visibility(replace(host, leases=live_leases(lease_folders(os.environ))), os.environ)
     if as_json:
-        print_json(reach.host)
+        print_json(visibility.host)
     elif host.gpus:
-        _print_table(reach)
+        _print_table(visibility)
     elif not host.fault or host.fault.code == NO_DRIVER:
         click.echo(f"No GPU: {host.fault.cause if host.fault else 'the driver lists none'}.")
     if host.fault and host.fault.code != NO_DRIVER:
         raise GpuUnavailable(host.fault.cause, host.fault.fix)
 
 
-def _print_table(reach: Reach) -> None:
+def _print_table(visibility: Visibility) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    host = reach.host
+    host = visibility.host
     headings = ("GPU", "Name", "UUID", "Free / total MiB", "Use", "Compute")
     table = Table(*(Column(heading, no_wrap=True) for heading in headings), "Notes", box=None, pad_edge=False)
     for gpu in host.devices:
@@ -54,11 +54,11 @@ def _print_table(reach: Reach) -> None:
             "unknown" if gpu.memory_total_mib is None else f"{gpu.memory_free_mib} / {gpu.memory_total_mib}",
             "" if gpu.utilization is None else f"{gpu.utilization}%",
             gpu.compute_capability,
-            "\n".join(filter(None, [reach.outside.get(gpu.label), *_notes(gpu, host)])),
+            "\n".join(filter(None, [visibility.outside.get(gpu.label), *_notes(gpu, host)])),
         )
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 400)
     console.print(table)
-    console.print(f"Driver {host.driver_version}." + " GPU indices are the container's own." * reach.local_indices)
+    console.print(f"Driver {host.driver_version}." + " GPU indices are the container's own." * visibility.local_indices)
 
 
 def _notes(gpu: Gpu, host: Host) -> list[str]:

@@ -23,17 +23,17 @@ def check_variables(facts: Facts) -> Iterator[Finding]:
         yield unchecked("visibility", "the visibility variables: there is no GPU to hide")
         return
     try:
-        reach = apply_grant(host, environ)
+        visibility = apply_grant(host, environ)
     except GpuUnavailable as problem:
         yield error("grant_mismatch", problem.cause, problem.fix)
         return
-    if reach.local_indices:
+    if visibility.local_indices:
         cause = (
             "the host's indices of this container's GPUs are not known, so indices in the spec are the container's own"
         )
         yield note("grant_unknown", cause, "to use the host's indices, list them in TFLAUNCH_GRANTED, such as 2,3")
     elif host.in_container:
-        granted = [gpu.label for gpu in reach.host.devices if gpu.label not in reach.outside]
+        granted = [gpu.label for gpu in visibility.host.devices if gpu.label not in visibility.outside]
         yield ok("grant", f"this container has the host's GPU {', '.join(granted)}")
 
     value = environ.get(VISIBLE_VARIABLE)
@@ -42,7 +42,7 @@ def check_variables(facts: Facts) -> Iterator[Finding]:
     elif environ.get(PLAN_VARIABLE):
         yield ok("visibility", f"{VISIBLE_VARIABLE} is set by the outer tflaunch run")
     else:
-        yield _check_visible(value, reach.host.gpus, environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID")
+        yield _check_visible(value, visibility.host.gpus, environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID")
 
 
 def _check_visible(value: str, gpus: tuple[Gpu, ...], in_bus_order: bool) -> Finding:

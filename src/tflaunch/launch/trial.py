@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tflaunch.launch.acquire import host_for
 from tflaunch.launch.target import Target
-from tflaunch.plan.visibility import find_reach
+from tflaunch.plan.visibility import find_visibility
 from tflaunch.protocol.errors import UsageError
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus
@@ -28,8 +28,8 @@ def with_one_gpu_by_default(loaded: LoadedSpec) -> LoadedSpec:
     """Without a `gpus` key, a trial takes one GPU where a plain run takes all. With no GPU, both use the CPU."""
     if loaded.spec.gpus:
         return loaded
-    reach = find_reach(host_for(loaded, os.environ), os.environ)
-    has_gpu = len(reach.outside) < len(reach.host.devices)
+    visibility = find_visibility(host_for(loaded, os.environ), os.environ)
+    has_gpu = len(visibility.outside) < len(visibility.host.devices)
     return replace(loaded, spec=replace(loaded.spec, gpus=Gpus())) if has_gpu else loaded
 
 

@@ -12,7 +12,7 @@ from tflaunch.plan.cluster import Cluster, asks_for_cluster
 from tflaunch.plan.model import MemoryRule, PassedOver, Plan, PlannedGpu
 from tflaunch.plan.selection import Selection, check_distinct
 from tflaunch.plan.sharing import Busy
-from tflaunch.plan.visibility import Reach, find_reach, listing
+from tflaunch.plan.visibility import Visibility, find_visibility, listing
 from tflaunch.protocol.errors import GpuUnavailable, SpecError, TflaunchError
 from tflaunch.protocol.handoff import Handoff, read_handoff
 from tflaunch.spec.load import LoadedSpec
@@ -38,19 +38,19 @@ def make_plan(
     spec = loaded.spec
     check_distinct(loaded, host)
     local_workers = 1 if cluster else spec.workers.count
-    reach = find_reach(host, environ)
+    visibility = find_visibility(host, environ)
     outer = read_handoff(environ)
-    selection = Selection(loaded, reach, kept, outer, None if outer else slurm.step_that_divides_gpus(environ))
-    notices = list(reach.notices)
+    selection = Selection(loaded, visibility, kept, outer, None if outer else slurm.step_that_divides_gpus(environ))
+    notices = list(visibility.notices)
     gpus: list[Gpu] = []
     try:
         if spec.gpus and spec.gpus.count == 0:
-            selection.reasons = {gpu.label: "the spec asks for no GPU" for gpu in reach.host.devices}
-        elif reach.slurm_gave_none:
+            selection.reasons = {gpu.label: "the spec asks for no GPU" for gpu in visibility.host.devices}
+        elif visibility.slurm_gave_none:
             if spec.gpus or _gpu_is_required(environ):
                 raise GpuUnavailable(slurm.NO_GPU, slurm.ASK_FOR_GPUS)
             selection.warnings.append(f"running on the CPU: {slurm.NO_GPU}\n  fix: {slurm.ASK_FOR_GPUS}")
-        elif spec.gpus is None and (absence := _absence(reach)) and (host.gpus or not _gpu_is_required(environ)):
+        elif spec.gpus is None and (absence := _absence(visibility)) and (host.gpus or not _gpu_is_required(environ)):
             notices.append(f"running on the CPU: {absence}")
         else:
             gpus = _choose(selection, local_workers, cluster)
@@ -68,12 +68,12 @@ def make_plan(
             "`strategy: multi_worker` runs as a single worker, because there is no cluster and `workers` is not set"
         )
     threads = settings.threads_for(spec, host, local_workers, environ)
-    reasons = selection.reasons | reach.outside
+    reasons = selection.reasons | visibility.outside
     return Plan(
         gpus=tuple(_place(gpu, *divmod(order, per_worker), spec, outer) for order, gpu in enumerate(gpus)),
         passed_over=tuple(
             PassedOver(gpu.label, gpu.uuid, gpu.name, reasons.get(gpu.label, "the job runs on the CPU"))
-            for gpu in reach.host.devices
+            for gpu in visibility.host.devices
             if gpu not in gpus
         ),
         memory=MemoryRule(spec.memory.growth, as_document(spec.memory).get("limit"), spec.memory.split),
@@ -83,18 +83,18 @@ def make_plan(
         precision=settings.precision_for(spec, gpus),
         threads=threads,
         driver_version=host.driver_version,
-        local_indices=reach.local_indices,
+        local_indices=visibility.local_indices,
         env=settings.environment_for(spec, gpus, threads, cluster, environ),
         notices=(*notices, *selection.notices),
         warnings=(*loaded.warnings, *selection.warnings, *_warnings(gpus, strategy, host, environ)),
     )
 
 
-def _absence(reach: Reach) -> str | None:
+def _absence(visibility: Visibility) -> str | None:
     """Why plain Python would have no GPU here either. A broken driver is no such reason."""
-    host = reach.host
-    if host.gpus and len(reach.outside) == len(host.devices) and not reach.grant_is_absent:
-        return "every GPU is " + next(iter(reach.outside.values()))
+    host = visibility.host
+    if host.gpus and len(visibility.outside) == len(host.devices) and not visibility.grant_is_absent:
+        return "every GPU is " + next(iter(visibility.outside.values()))
     if host.fault:
         return host.fault.cause if host.fault.code == NO_DRIVER else None
     return None if host.gpus else "the driver lists no GPU"

@@ -12,7 +12,7 @@ from tflaunch.plan.cluster import asks_for_cluster
 from tflaunch.plan.neighbours import other_users, use_is_unknown
 from tflaunch.plan.sharing import Busy, Sharing
 from tflaunch.plan.topology import best_cards
-from tflaunch.plan.visibility import Reach, listing, named_by
+from tflaunch.plan.visibility import Visibility, listing, named_by
 from tflaunch.protocol.errors import GpuUnavailable, SpecError
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.messages import counted
@@ -35,7 +35,7 @@ def check_distinct(loaded: LoadedSpec, host: Host | None = None) -> None:
 
 
 class Selection:
-    """One choice among the cards within reach. `reasons` says, by label, why each of the others was passed over.
+    """One choice among the GPUs that the job may have. `reasons` says, by label, why each other one was not taken.
 
     The tasks of a Slurm `step` that run on this node divide its cards.
     """
@@ -43,7 +43,7 @@ class Selection:
     def __init__(
         self,
         loaded: LoadedSpec,
-        reach: Reach,
+        visibility: Visibility,
         kept: Sequence[str],
         outer: Handoff | None,
         step: slurm.Step | None = None,
@@ -52,8 +52,8 @@ class Selection:
         self.wanted = loaded.spec.gpus or Gpus(count="all")
         if outer and outer.idle:  # The enclosing job found these cards idle, and its own processes may be on them.
             self.wanted = replace(self.wanted, idle=False)
-        self.reach = reach
-        self.host = reach.host
+        self.visibility = visibility
+        self.host = visibility.host
         self.kept = kept
         self.outer = outer
         self.step = step
@@ -72,7 +72,7 @@ class Selection:
                 fix = gpu.fault.fix if gpu.fault else ""
                 raise GpuUnavailable(f"{where}: {gpu.title} cannot be used: {reason}{listing(self.host)}", fix)
         self.reasons = {gpu.label: "not in device_ids" for gpu in self.host.devices if gpu not in chosen}
-        # Named cards are not packed: the limit is a ceiling that the job may never reach.
+        # Named cards are not packed: the limit is a ceiling that the job may never visibility.
         obstacles = {gpu: self.sharing.obstacle(gpu, self.wanted, 0) for gpu in chosen}
         if any(obstacles.values()):
             raise Busy("; ".join(f"{gpu.title} is busy: {why}" for gpu, why in obstacles.items() if why), chosen)
@@ -85,15 +85,18 @@ class Selection:
     def by_count(self, count: int) -> list[Gpu]:
         fitting = self._fitting(count)
         free = self._free(fitting)
-        appeal = {gpu.uuid: self.sharing.appeal(gpu) - IN_USE_PENALTY * bool(self._intruders(gpu)) for gpu in fitting}
+        score = {
+            gpu.uuid: self.sharing.expected_free_gib(gpu) - IN_USE_PENALTY * bool(self._intruders(gpu))
+            for gpu in fitting
+        }
         if len(free) < count:
             # Keeping to the same cards while waiting is what ends the wait. A lease ends; another program may not.
             ranked = sorted(
                 fitting,
-                key=lambda gpu: (gpu not in free, appeal[gpu.uuid] < 0, gpu.uuid not in self.kept, -appeal[gpu.uuid]),
+                key=lambda gpu: (gpu not in free, score[gpu.uuid] < 0, gpu.uuid not in self.kept, -score[gpu.uuid]),
             )
             raise self._busy(ranked[:count], free, fitting)
-        chosen = best_cards(free, count, appeal, self.host.links)
+        chosen = best_cards(free, count, score, self.host.links)
         for gpu in (gpu for gpu in free if gpu not in chosen):
             users = self._intruders(gpu)
             self.reasons[gpu.label] = f"in use by {users}" if users else "another GPU has at least as much free memory"
@@ -136,7 +139,7 @@ class Selection:
         for key, entries in (("among", self.wanted.among), ("exclude", self.wanted.exclude)):
             where = self.loaded.where(f"gpus.{key}")
             missing = [entry for entry in entries if not self._matching(entry, where)]
-            if missing and (self.reach.local_indices or not self.host.in_container):
+            if missing and (self.visibility.local_indices or not self.host.in_container):
                 self.warnings.append(f"{where}: there is no GPU {', '.join(missing)} here")
 
     def _intruders(self, gpu: Gpu) -> str | None:
@@ -147,7 +150,7 @@ class Selection:
 
     def _as_host_ids(self, ids: Sequence[str], where: str) -> Sequence[str]:
         """Where the host's indices were learnt, indices that are all among the container's own still mean those."""
-        host_labels, indices = self.reach.host_labels, [entry for entry in ids if entry[0].isdigit()]
+        host_labels, indices = self.visibility.host_labels, [entry for entry in ids if entry[0].isdigit()]
         # `ids` may be one worker's share of a list that is the host's as a whole.
         whole = {entry for entry in self.wanted.device_ids if entry[0].isdigit()}
         judged = whole if whole <= set(host_labels.values()) else indices
@@ -173,7 +176,8 @@ class Selection:
     def _named(self, entry: str, where: str) -> Gpu:
         if not (gpu := self._matching(entry, where)):
             local = (
-                "; these indices are the container's own, because the host's are not known" * self.reach.local_indices
+                "; these indices are the container's own, because the host's are not known"
+                * self.visibility.local_indices
             )
             raise GpuUnavailable(
                 f"{where}: there is no GPU {entry} here{local}{listing(self.host, self._faults())}",
@@ -192,8 +196,8 @@ class Selection:
         return any(each and each.label in (gpu.label, str(gpu.index)) for each in listed)
 
     def _left_out(self, gpu: Gpu) -> str | None:
-        if gpu.label in self.reach.outside:
-            return self.reach.outside[gpu.label]
+        if gpu.label in self.visibility.outside:
+            return self.visibility.outside[gpu.label]
         if self._is_listed(gpu, "exclude"):
             return "in gpus.exclude"
         return "not in gpus.among" if self.wanted.among and not self._is_listed(gpu, "among") else None
@@ -221,13 +225,13 @@ class Selection:
                 f"{len(fitting)} that it can use" + listing(self.host, self.reasons),
                 faults[0].fix if faults else "",
             )
-        order = self.reach.order
+        order = self.visibility.order
         fitting.sort(key=lambda gpu: order.index(gpu.label) if gpu.label in order else len(order))
         return self._share_of_task(self.step, fitting, least) if self.step else fitting
 
     def _share_of_task(self, step: slurm.Step, fitting: list[Gpu], least: int) -> list[Gpu]:
         """Every task works out the same division, so this needs no lease."""
-        seen = len(self.reach.order or self.host.gpus)
+        seen = len(self.visibility.order or self.host.gpus)
         if step.node_gpus and seen < step.node_gpus:  # --gpus-per-task or --gpu-bind has divided them already.
             share, sharing = fitting, seen * step.local_tasks > step.node_gpus
         else:

@@ -69,7 +69,7 @@ class Sharing:
         bookable = gpu.memory_total_mib - self.foreign_mib(gpu) if all(bookings) else gpu.memory_free_mib
         return max(0, min(gpu.memory_free_mib, bookable - sum(bookings)) + self._reserve_mib(gpu))
 
-    def appeal(self, gpu: Gpu) -> int:
+    def expected_free_gib(self, gpu: Gpu) -> int:
         """The GiB that a new job can hope for. Whole GiB, so that idle cards tie and their links decide."""
         unbounded = self._bookings_mib(gpu).count(0)
         room = self.room_mib(gpu)

@@ -15,14 +15,14 @@ MOST_SUBSETS = 256
 Closeness = dict[str, dict[str, int]]
 
 
-def best_cards(candidates: Sequence[Gpu], count: int, appeal: Mapping[str, int], links: Sequence[Link]) -> list[Gpu]:
-    """The `count` candidates of highest appeal (keyed by UUID), best first. Links decide ties, then the given order."""
-    ranked = sorted(candidates, key=lambda gpu: -appeal[gpu.uuid])
+def best_cards(candidates: Sequence[Gpu], count: int, score: Mapping[str, int], links: Sequence[Link]) -> list[Gpu]:
+    """The `count` candidates of highest score (by UUID), best first. Links decide ties, then the given order."""
+    ranked = sorted(candidates, key=lambda gpu: -score[gpu.uuid])
     if count == 1 or not links or len(ranked) <= count:
         return ranked[:count]
-    cutoff = appeal[ranked[count - 1].uuid]
-    certain = [gpu.uuid for gpu in ranked if appeal[gpu.uuid] > cutoff]
-    tied = [gpu.uuid for gpu in ranked if appeal[gpu.uuid] == cutoff]
+    cutoff = score[ranked[count - 1].uuid]
+    certain = [gpu.uuid for gpu in ranked if score[gpu.uuid] > cutoff]
+    tied = [gpu.uuid for gpu in ranked if score[gpu.uuid] == cutoff]
     closeness: Closeness = {uuid: {} for uuid in (*certain, *tied)}
     for link in links:
         if link.first in closeness and link.second in closeness:

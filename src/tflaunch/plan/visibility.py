@@ -16,7 +16,7 @@ from tflaunch.protocol.handoff import VISIBLE_VARIABLE, cards_within, read_hando
 NOT_REQUESTED = "not in NVIDIA_VISIBLE_DEVICES"
 
 
-class Reach(Struct):
+class Visibility(Struct):
     """The host with its cards under the indices that a spec uses, and which of them the job may have."""
 
     host: Host
@@ -40,27 +40,27 @@ class Reach(Struct):
                 self.outside.setdefault(device.label, reason)
 
 
-def find_reach(host: Host, environ: Mapping[str, str]) -> Reach:
-    reach = apply_grant(host, environ)
+def find_visibility(host: Host, environ: Mapping[str, str]) -> Visibility:
+    visibility = apply_grant(host, environ)
     value = environ.get(VISIBLE_VARIABLE)
     if outer := read_handoff(environ):
         uuids = cards_within(value, outer.uuids)[0]
-        kept = [device for uuid in uuids for device in reach.host.devices if device.uuid == uuid]
-        reach.keep_only(kept, "not one of the outer tflaunch run's GPUs")
+        kept = [device for uuid in uuids for device in visibility.host.devices if device.uuid == uuid]
+        visibility.keep_only(kept, "not one of the outer tflaunch run's GPUs")
     elif value is not None:
-        kept = cuda_visible(value, reach.host.gpus)
-        reach.grant_is_absent |= {reach.outside.get(device.label) for device in kept} == {NOT_REQUESTED}
-        reach.keep_only(kept, f"hidden by {VISIBLE_VARIABLE}={value!r}")
+        kept = cuda_visible(value, visibility.host.gpus)
+        visibility.grant_is_absent |= {visibility.outside.get(device.label) for device in kept} == {NOT_REQUESTED}
+        visibility.keep_only(kept, f"hidden by {VISIBLE_VARIABLE}={value!r}")
         unlike = len({gpu.name for gpu in host.gpus if gpu.name}) > 1
         if unlike and kept and "-" not in value and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-            reach.notices.append(f"{VISIBLE_VARIABLE}={value} is read in nvidia-smi's order, not fastest first")
+            visibility.notices.append(f"{VISIBLE_VARIABLE}={value} is read in nvidia-smi's order, not fastest first")
     elif (indices := slurm.allocated_indices(environ, len(host.gpus))) is not None:
-        kept = [gpu for gpu in reach.host.gpus if gpu.label in indices]
-        reach.keep_only(kept, slurm.NOT_ALLOCATED)
+        kept = [gpu for gpu in visibility.host.gpus if gpu.label in indices]
+        visibility.keep_only(kept, slurm.NOT_ALLOCATED)
     else:
         kept = []
-    reach.order = [device.label for device in kept]
-    return reach
+    visibility.order = [device.label for device in kept]
+    return visibility
 
 
 def cuda_visible(value: str, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -88,19 +88,19 @@ def with_uuid(prefix: str, devices: Sequence[Gpu]) -> list[Gpu]:
     return [device for device in devices if device.uuid.startswith(prefix) or device.mig_instance == prefix]
 
 
-def apply_grant(host: Host, environ: Mapping[str, str]) -> Reach:
+def apply_grant(host: Host, environ: Mapping[str, str]) -> Visibility:
     stated, request = (environ.get(name, "").strip() for name in ("TFLAUNCH_GRANTED", "NVIDIA_VISIBLE_DEVICES"))
-    reach = _by_grant(host, stated, _ids_in(stated or request))
-    unchanged = [gpu.index for gpu in reach.host.gpus] == [gpu.index for gpu in host.gpus]
-    if reach.local_indices and unchanged and (indices := _host_indices(host.gpus)):
-        reach = _with_host_indices(reach, indices)
+    visibility = _by_grant(host, stated, _ids_in(stated or request))
+    unchanged = [gpu.index for gpu in visibility.host.gpus] == [gpu.index for gpu in host.gpus]
+    if visibility.local_indices and unchanged and (indices := _host_indices(host.gpus)):
+        visibility = _with_host_indices(visibility, indices)
     ids = _ids_in(request)
     # A privileged pod sees every card of its node, and only this variable says which are its own.
     if any(entry.startswith(("GPU-", "MIG-")) for entry in ids) and "all" not in ids:
-        named = [device for entry in ids for device in named_by(entry, reach.host)]
-        reach.keep_only(named, NOT_REQUESTED)
-        reach.grant_is_absent = not named
-    return reach
+        named = [device for entry in ids for device in named_by(entry, visibility.host)]
+        visibility.keep_only(named, NOT_REQUESTED)
+        visibility.grant_is_absent = not named
+    return visibility
 
 
 def _ids_in(grant: str) -> list[str]:
@@ -124,15 +124,17 @@ def _host_indices(gpus: Sequence[Gpu]) -> list[int] | None:
     return indices if len(set(indices)) == len(indices) and min(indices) >= 0 else None
 
 
-def _with_host_indices(reach: Reach, indices: Sequence[int]) -> Reach:
+def _with_host_indices(visibility: Visibility, indices: Sequence[int]) -> Visibility:
     def moved(to: Sequence[int]) -> Host:
-        return replace(reach.host, gpus=tuple(map(_renumbered, reach.host.gpus, to)))
+        return replace(visibility.host, gpus=tuple(map(_renumbered, visibility.host.gpus, to)))
 
     own, host = moved(range(len(indices))), moved(indices)
-    devices = list(zip(reach.host.devices, own.devices, host.devices, strict=True))
-    return Reach(
+    devices = list(zip(visibility.host.devices, own.devices, host.devices, strict=True))
+    return Visibility(
         host,
-        outside={new.label: reach.outside[old.label] for old, _, new in devices if old.label in reach.outside},
+        outside={
+            new.label: visibility.outside[old.label] for old, _, new in devices if old.label in visibility.outside
+        },
         host_labels={local.label: new.label for _, local, new in devices},
     )
 
@@ -141,26 +143,26 @@ def _renumbered(gpu: Gpu, index: int) -> Gpu:
     return replace(gpu, index=index, slices=tuple(replace(part, index=index) for part in gpu.slices))
 
 
-def _by_grant(host: Host, stated: str, ids: list[str]) -> Reach:
+def _by_grant(host: Host, stated: str, ids: list[str]) -> Visibility:
     if ids == ["all"] or not host.gpus:
-        return Reach(host)
+        return Visibility(host)
     if renumbered := _as_whole_grant(host, ids):
         return renumbered
     if not stated:
-        return Reach(host, local_indices=host.in_container)
+        return Visibility(host, local_indices=host.in_container)
     # More cards can be seen than were granted (WSL2, a privileged container), so the indices are already the host's.
-    reach = Reach(host)
+    visibility = Visibility(host)
     named = [named_by(entry, host) for entry in ids]
     if ids != ["none"] and any(len(matches) != 1 for matches in named):
         raise GpuUnavailable(
             f"TFLAUNCH_GRANTED={stated} does not match the GPUs here:{listing(host)}",
             "set it to the host's ids of the GPUs that the container is given, or render the manifest again",
         )
-    reach.keep_only([device for matches in named for device in matches], f"not given to this container ({stated})")
-    return reach
+    visibility.keep_only([device for matches in named for device in matches], f"not given to this container ({stated})")
+    return visibility
 
 
-def _as_whole_grant(host: Host, ids: list[str]) -> Reach | None:
+def _as_whole_grant(host: Host, ids: list[str]) -> Visibility | None:
     """The cards under the host's indices, if `ids` account for exactly what can be seen."""
     numbered = [entry for entry in ids if re.fullmatch(r"[0-9]+(:[0-9]+)?", entry)]
     by_uuid = [with_uuid(entry, host.devices) for entry in ids if entry not in numbered]
@@ -186,10 +188,10 @@ def _as_whole_grant(host: Host, ids: list[str]) -> Reach | None:
             for place, part in enumerate(gpu.slices)
         ]
         gpus.append(replace(gpu, index=index, slices=tuple(slices)))
-    reach = Reach(replace(host, gpus=tuple(gpus)), local_indices=bool(named))
+    visibility = Visibility(replace(host, gpus=tuple(gpus)), local_indices=bool(named))
     if any(device.is_slice for device in named) and not numbered:
-        reach.keep_only(named, "not given to this container")
-    return reach
+        visibility.keep_only(named, "not given to this container")
+    return visibility
 
 
 def listing(host: Host, reasons: Mapping[str, str] | None = None) -> str:
