@@ -10,7 +10,6 @@ from tests.containers.cdi_engines import NewerDocker, Podman
 from tests.containers.cluster import Cluster
 from tests.containers.engine import HOME, Engine
 from tests.containers.jobs import CPU_IMAGE, GPU_IMAGE, Box
-from tests.containers.kubelet import RealCluster
 from tests.containers.sandbox import own_cgroups
 from tests.namespaces import require
 from tests.support import ROOT, wait_until
@@ -79,13 +78,6 @@ def cluster(control_plane):
     control_plane.enter_new_namespace()
     yield control_plane
     control_plane.empty_namespace()
-
-
-@pytest.fixture(scope="module")
-def real_node(engine, tmp_path_factory):
-    need(*CONTROL_PLANE, "kubelet", "containerd", "coredns", "cnitool", "tini")
-    require("cpuset" in own_cgroups(), "cgroup v1")
-    yield from running(RealCluster(tmp_path_factory.mktemp("node"), engine))
 
 
 @pytest.fixture(scope="module", params=[Podman, pytest.param(NewerDocker, marks=pytest.mark.full)])

@@ -13,6 +13,7 @@ from tests.containers.jobs import CPU_IMAGE
 from tests.containers.sandbox import Sandbox
 from tests.support import wait_until
 
+VOLUME_SIZE = {"storage": "1Gi"}
 PAUSE_IMAGE = "pause:1"
 PAUSE = "#include <signal.h>\n#include <unistd.h>\nint main() { signal(SIGTERM, _exit); pause(); }"
 # The kubelet insists on these. Plain files laid over them keep the machine's own values as they are.
@@ -65,13 +66,14 @@ def make_pause_image(engine, folder):
 
 
 class RealCluster(Cluster):
-    """The node offers the two A100s of the host mixed4, and has the CPU image."""
+    """The node offers the two A100s of the host mixed4, and has the CPU image and the other `images`."""
 
     CONTROLLERS = (*Cluster.CONTROLLERS, "endpointslice", "persistentvolume-binder", "garbage-collector")
 
-    def __init__(self, folder, engine):
+    def __init__(self, folder, engine, *images):
         super().__init__(folder)
         self.engine = engine
+        self.images = (CPU_IMAGE, PAUSE_IMAGE, *images)
         self.sandbox = Sandbox(folder)
 
     def start(self):
@@ -95,7 +97,7 @@ class RealCluster(Cluster):
         box.write("/etc/pod-network/pods.conflist", json.dumps(network))
         box.serve("containerd")
         wait_until(lambda: box.run("ctr", "version", check=False).returncode == 0)
-        with self.engine.saved(CPU_IMAGE, PAUSE_IMAGE) as archive:
+        with self.engine.saved(*self.images) as archive:
             box.run("ctr", "--namespace=k8s.io", "images", "import", "-", stdin=archive)
 
         for name, value in KERNEL_SETTINGS.items():
@@ -118,16 +120,26 @@ class RealCluster(Cluster):
     def stop(self):
         self.sandbox.stop()
 
-    def claim_folder(self, name, folder):
-        """A claim of this name, bound to a volume that is this folder."""
+    def offer_folder(self, claim, folder):
+        """A volume that is this folder, kept for the claim of that name."""
         folder.chmod(0o777)
-        size, common = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"], "storageClassName": self.namespace}
-        volume = common | {"capacity": size, "hostPath": {"path": str(folder)}}
-        claim = common | {"resources": {"requests": size}}
+        volume = {"accessModes": ["ReadWriteMany"], "capacity": VOLUME_SIZE, "hostPath": {"path": str(folder)}}
+        volume["claimRef"] = {"namespace": self.namespace, "name": claim}
         self.create(
-            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.namespace}, "spec": volume},
-            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim},
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.namespace}, "spec": volume}
         )
+
+    def claim_folder(self, name, folder):
+        self.offer_folder(name, folder)
+        claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": VOLUME_SIZE}}
+        self.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim})
+
+    def log_in(self, machine):
+        """Have plain `kubectl` on that machine use this namespace."""
+        machine.prefix = self.inside
+        config = shutil.copy(self.folder / "config", machine.root)
+        machine.env |= {"KUBECONFIG": config, "KUBECACHEDIR": self.folder / "cache"}
+        machine.run("kubectl", "config", "set-context", "--current", f"--namespace={self.namespace}", check=True)
 
     def evict(self, pod):
         """As `kubectl drain` does."""

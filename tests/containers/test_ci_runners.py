@@ -8,10 +8,12 @@ import yaml
 
 from tests.containers.conftest import need
 from tests.containers.engine import run
-from tests.containers.jobs import AWKWARD, AWKWARD_ENV, GPU_IMAGE, SHARED, awkward_spec, printed
+from tests.containers.guides import GUIDE_IMAGE, Guide
+from tests.containers.jobs import AWKWARD, AWKWARD_ENV, ECHO, GPU_IMAGE, SHARED, awkward_spec, printed
 from tests.support import ROOT
 
 RUNNER = "1001:121"
+WORKFLOW = ".github/workflows/gpu.yaml"
 # The real action needs GitHub's servers.
 UPLOAD = """
 inputs: {name: {}, path: {}, if-no-files-found: {}}
@@ -28,10 +30,10 @@ def test_actionlint_accepts_our_workflows_and_rendered_ones(actionlint, cpu):
     run(actionlint, "-config-file", config, cpu.dir / "gpu.yaml", *ROOT.glob(".github/workflows/*.yaml"))
 
 
-def on_github(box, spec, *, with_gpus=True):
+def on_github(box, text, *, with_gpus=True):
     """Through act, in a workspace that belongs to the runner's own user."""
     need("act")
-    workflow = box.render(spec, "github").replace("/run/lock:", f"{box.locks}:")
+    workflow = text.replace("/run/lock:", f"{box.locks}:")
     box.machine.write("gpu.yaml", workflow if with_gpus else workflow.replace("--gpus all", ""))
     box.machine.write("../upload/action.yml", UPLOAD)
     run("chown", "-R", RUNNER, box.dir)
@@ -51,8 +53,8 @@ def on_github(box, spec, *, with_gpus=True):
     return done, box.dir / "uploaded"
 
 
-def on_gitlab(box, spec, *, with_gpus=True, with_leases=True):
-    job = yaml.safe_load(box.render(spec, "gitlab"))["train"]
+def on_gitlab(box, text, *, with_gpus=True, with_leases=True):
+    job = yaml.safe_load(text)["train"]
     assert "$" not in "".join(job["variables"].values())
     exports = [f"export {name}={shlex.quote(value)}" for name, value in job["variables"].items()]
     script = "\n".join(["set -e", *exports, f"cd {SHARED}", *job["script"]])
@@ -66,15 +68,39 @@ def on_gitlab(box, spec, *, with_gpus=True, with_leases=True):
     return done, box.dir / job["artifacts"]["paths"][0]
 
 
-each_runner = pytest.mark.parametrize("runner", [on_github, on_gitlab])
+each_runner = pytest.mark.parametrize(("target", "runner"), [("github", on_github), ("gitlab", on_gitlab)])
+
+
+def test_the_guide_works_from_start_to_end(box):
+    def written(heading, name):
+        guide.follow(heading, box.machine)
+        return (box.dir / name).read_text()
+
+    guide = Guide("ci.md")
+    box.engine.docker("tag", GPU_IMAGE, GUIDE_IMAGE)
+    box.machine.write("train.py", ECHO)
+    guide.follow("Describe the job and build its image", box.machine)
+    github, gitlab = written("Run it on GitHub", WORKFLOW), written("Run it on GitLab", ".gitlab/gpu.yml")
+    for runner, text in ((on_gitlab, gitlab), (on_github, github)):
+        done, _ = runner(box, text)
+        assert (done.returncode, printed("ECHO", done.stdout)) == (0, [[["--epochs", "1"], {}]]), done.stderr
+        assert "tflaunch: warning" not in done.stderr
+
+    expecting = written("Fail when the runner changes", WORKFLOW)
+    assert on_github(box, expecting)[0].returncode == 0
+    expected = box.dir / "expected-run.json"
+    expected.write_text(json.dumps(json.loads(expected.read_text()) | {"driver_version": "570.86.15"}))
+    changed, _ = on_github(box, expecting)
+    assert (bool(changed.returncode), "driver: expected 570.86.15" in changed.stderr) == (True, True), changed.stderr
+    guide.follow("Keep the file up to date", box.machine)
+    assert guide.commands == {}
 
 
 @each_runner
-def test_the_job_takes_a_card_alone_and_keeps_its_record(box, runner):
-    done, kept = runner(box, {"gpus": {"name": "A100"}, "deploy": {"command": ["probe.py"]}})
-    assert (done.returncode, printed("PROBE", done.stdout)) == (0, [{"gpus": 1, "granted": 4, "limits": []}]), (
-        done.stderr
-    )
+def test_the_job_takes_a_card_alone_and_keeps_its_record(box, target, runner):
+    done, kept = runner(box, box.render({"gpus": {"name": "A100"}}, target, "--", "probe.py"))
+    assert done.returncode == 0, done.stderr
+    assert printed("PROBE", done.stdout) == [{"gpus": 1, "granted": 4, "limits": []}]
     assert box.machine.contexts() == {2}
     spec = json.loads((kept / "run.json").read_text())["spec"]
     assert spec["runtime"] == {"deterministic": True, "seed": 0}
@@ -83,20 +109,20 @@ def test_the_job_takes_a_card_alone_and_keeps_its_record(box, runner):
 
 
 @each_runner
-def test_the_job_fails_without_a_gpu_and_its_record_says_why(box, runner):
-    done, kept = runner(box, {"deploy": {"command": ["echo.py"]}}, with_gpus=False)
+def test_the_job_fails_without_a_gpu_and_its_record_says_why(box, target, runner):
+    done, kept = runner(box, box.render({}, target, "--", "echo.py"), with_gpus=False)
     record = json.loads((kept / "run.json").read_text())
     assert (bool(done.returncode), printed("ECHO", done.stdout), record["status"]) == (True, [], 69), done.stderr
     assert "no NVIDIA driver" in record["notes"][0]
 
 
 @each_runner
-def test_awkward_text_reaches_the_program(box, runner):
-    done, _ = runner(box, awkward_spec("echo.py", gpus={"count": "1"}))
+def test_awkward_text_reaches_the_program(box, target, runner):
+    done, _ = runner(box, box.render(awkward_spec("echo.py", gpus={"count": "1"}), target))
     assert printed("ECHO", done.stdout) == [[AWKWARD, AWKWARD_ENV]], done.stderr
 
 
 def test_a_gitlab_runner_that_shares_no_leases_is_told_so(box):
-    done, _ = on_gitlab(box, {"gpus": 1}, with_leases=False)
+    done, _ = on_gitlab(box, box.render({"gpus": 1}, "gitlab"), with_leases=False)
     assert done.returncode == 69
     assert "mount /run/lock" in done.stderr

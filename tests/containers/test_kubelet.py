@@ -7,7 +7,13 @@ from collections import Counter
 import pytest
 
 from tests.containers.cluster import A100_UUIDS
+from tests.containers.conftest import CONTROL_PLANE, need, running
+from tests.containers.guides import GUIDE_IMAGE, Guide
 from tests.containers.jobs import AWKWARD, AWKWARD_ENV, CPU_IMAGE, ECHO, PROBE, SHARED, printed
+from tests.containers.kubelet import RealCluster
+from tests.containers.sandbox import own_cgroups
+from tests.containers.stand_ins import derive
+from tests.namespaces import require
 from tests.support import wait_until
 
 # Each step is written down by the worker that ran it. While the file `hold` is there, the second epoch is slow.
@@ -35,6 +41,32 @@ print("TRIAL", json.dumps([sys.argv[1:], os.environ.get("NVIDIA_VISIBLE_DEVICES"
 sys.exit(78 if sys.argv[1:] == ["0.1", "$b"] else 0)
 """
 SERVER = "import http.server as s; s.test(s.SimpleHTTPRequestHandler, port=8000, bind='0.0.0.0')"
+# The project of the guide's reader. The simulated GPUs compute nothing, so it only says what it was given.
+PROJECT = {
+    "train.py": """
+import json, os, sys
+print("JOB", json.dumps([sys.argv[1:], os.environ["CUDA_VISIBLE_DEVICES"]]))
+with open("outputs/model.txt", "w") as model:
+    model.write("trained")
+""",
+    "serve.py": """
+import http.server as s
+s.SimpleHTTPRequestHandler.translate_path = lambda self, path: {"/health": "outputs/model.txt"}[path]
+s.test(s.SimpleHTTPRequestHandler, port=8000, bind="0.0.0.0")
+""",
+    "devices.yaml": Guide("kubernetes.md").files["Run a training job"]["devices.yaml"],
+}
+
+
+@pytest.fixture(scope="module")
+def real_node(engine, tmp_path_factory):
+    need(*CONTROL_PLANE, "kubelet", "containerd", "coredns", "cnitool", "tini")
+    require("cpuset" in own_cgroups(), "cgroup v1")
+    files = {f"/app/{name}": text for name, text in PROJECT.items()}
+    engine.docker(
+        "tag", derive(engine, CPU_IMAGE, tmp_path_factory.mktemp("images") / "guide", files=files), GUIDE_IMAGE
+    )
+    yield from running(RealCluster(tmp_path_factory.mktemp("node"), engine, GUIDE_IMAGE))
 
 
 @pytest.fixture
@@ -85,6 +117,29 @@ def test_a_worker_is_evicted_in_mid_epoch_and_no_step_and_no_retry_is_lost(node,
     assert [file.read_text().splitlines() for file in steps] == [every_step] * 2
     assert printed("WEIGHTS", "".join(logs)) == [pytest.approx(uninterrupted, abs=1e-4)] * 2
     assert "tflaunch: warning" not in "".join(logs)
+
+
+def test_the_guide_works_from_start_to_end(node, cpu):
+    def jobs(heading):
+        """The arguments of each job that the section shows the log of. Each has an A100 of its own."""
+        shown = printed("JOB", guide.follow(heading, cpu))
+        assert len({gpu for _, gpu in shown}.intersection(A100_UUIDS)) == len(shown)
+        return [arguments for arguments, _ in shown]
+
+    guide = Guide("kubernetes.md")
+    cpu.write("train.py", PROJECT["train.py"])
+    (cpu.root / "volume").mkdir()
+    node.offer_folder("results", cpu.root / "volume")
+    node.log_in(cpu)
+    assert jobs("Run a training job") == [[]]
+    guide.follow("Copy the results", cpu)
+    assert (cpu.dir / "outputs/model.txt").read_text() == "trained"
+    assert jobs("Run it again with changes") == [["--lr", "0.05"]]
+    assert jobs("Train with several workers") == [[], []]
+    assert jobs("Run a sweep") == [["--lr", "0.01"]]
+    guide.follow("Serve a model", cpu)
+    assert node.get("deployments")[0]["status"]["readyReplicas"] == 2
+    assert guide.commands == {}
 
 
 def test_a_pod_gets_its_card_its_limit_and_awkward_text_as_any_user(node, apply, cpu):
