@@ -80,6 +80,7 @@ def test_tensorflow_sees_just_the_cards_of_the_example(box, example):
     assert "differs" not in output
 
 
+@pytest.mark.full
 def test_the_notebooks_kernels_get_its_card_and_limit(box):
     with box.engine.restarted(online=True):
         box.engine.build("tflaunch:notebook", ROOT / "compose/notebook")

@@ -110,6 +110,7 @@ def test_a_build_argument_keeps_everything(engine):
     engine.docker("rmi", "tflaunch:whole")
 
 
+@pytest.mark.full
 def test_two_builds_install_the_same_files_and_an_edit_redoes_one_layer(engine, tmp_path):
     """Of the cpu target, to save minutes: the CUDA layers are made by the same steps."""
     context, cpu = copy_checkout(tmp_path / "checkout"), "--target=cpu"

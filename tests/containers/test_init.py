@@ -54,6 +54,7 @@ def assert_holds_only_code(box, image):
     assert set(shell(box, image, "find . -type f -printf '%P\\n'").splitlines()) & {*CODE, *NOT_CODE} == {*CODE}
 
 
+@pytest.mark.full
 def test_a_src_project_on_tensorflow_2_19_builds_without_its_data_and_trains(box):
     """Compose has no buildx here, so this is also the test of the classic builder."""
     project = init(box, SRC_PROJECT)
@@ -125,6 +126,7 @@ def test_buildkit_builds_it_unless_a_later_requirement_conflicts(box):
     assert_holds_only_code(box, "digits:plain")
 
 
+@pytest.mark.full
 def test_a_package_that_setuptools_finds_by_itself_is_installed_beside_the_folders_that_init_adds(box):
     box.machine.write("flat/pyproject.toml", "[project]\nname = 'flat'\nversion = '1'\nscripts.go = 'flat:go'")
     box.machine.write("flat/flat.py", "import os\ndef go(): print(sorted(os.listdir('k8s')), os.access('outputs', 2))")
@@ -134,6 +136,7 @@ def test_a_package_that_setuptools_finds_by_itself_is_installed_beside_the_folde
     assert box.run("--env=TFLAUNCH_PROFILE=cpu", "flat").stdout == "['job.yaml', 'kustomization.yaml'] True\n"
 
 
+@pytest.mark.full
 def test_a_base_image_keeps_its_tensorflow(box):
     """The base is the stage of tflaunch's own image that has TensorFlow but not yet tflaunch."""
     script = "import tensorflow as tf, toml; print('sum', int(tf.reduce_sum([2, 3])))"
