@@ -45,7 +45,7 @@ SERVER = "import http.server as s; s.test(s.SimpleHTTPRequestHandler, port=8000,
 PROJECT = {
     "train.py": """
 import json, os, sys
-print("JOB", json.dumps([sys.argv[1:], os.environ["CUDA_VISIBLE_DEVICES"]]))
+print("JOB", json.dumps([sys.argv[1:], os.environ["NVIDIA_VISIBLE_DEVICES"]]))
 with open("outputs/model.txt", "w") as model:
     model.write("trained")
 """,
