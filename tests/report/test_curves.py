@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.report.test_page import MARKUP, Document
+from tflaunch.inside.runtime.progress import Reading, speed_of
 from tflaunch.report.chart import BOTTOM, LEFT, RIGHT, TOP
 from tflaunch.report.curves import Curve, figure
 from tflaunch.report.model import Epoch, FitRecord, Resume, RunRecord
@@ -47,6 +48,21 @@ def test_the_best_trial_is_one_that_has_succeeded_with_a_finite_loss():
     ]
     assert "Trial 3 has the lowest final val_loss" in sweep_page([], results, lambda _: None)
     assert "has the lowest" not in sweep_page([], results[:2], lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("readings", "speed", "wait"),
+    [
+        ([(0, 5, 1, 3), (9, 6.8, 10, 3.9), (10, 7, 11, 4)], 5, 0.5),
+        ([(3, 5, 1, 3), (7, 6, 2, 3.2), (11, 6.1, 3, 3.3)], 4, None),
+        ([(3, 5, 1, 3), (7, 5.1, 2, 3.1)], None, None),
+        ([], None, None),
+    ],
+    ids=["single steps", "four at a time, the last call short", "too few", "none"],
+)
+def test_speed_and_wait_come_only_from_steps_that_were_fully_seen(readings, speed, wait):
+    found = speed_of([Reading(*each) for each in readings])
+    assert (found.get("steps_per_second"), found.get("input_wait")) == (speed, wait)
 
 
 def write_events(folder, *events):

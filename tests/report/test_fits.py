@@ -14,9 +14,9 @@ import json, time
 import numpy as np, tensorflow as tf
 from tensorflow import keras
 
-def model(name):
+def model(name, **options):
     made = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)], name=name)
-    made.compile("sgd", "mse", metrics=["mae"])
+    made.compile("sgd", "mse", metrics=["mae"], **options)
     return made
 
 def slowly():
@@ -27,6 +27,7 @@ def slowly():
 x = np.ones((8, 2), "float32")
 batches = tf.data.Dataset.from_generator(slowly, output_signature=(tf.TensorSpec((8, 2)), tf.TensorSpec((8, 1))))
 model("starved").fit(batches, verbose=0)
+model("grouped", steps_per_execution=4).fit(batches.apply(tf.data.experimental.assert_cardinality(10)), verbose=0)
 model("diverged").fit(x * np.nan, x[:, :1], verbose=0)
 history = model("fed").fit(x, x[:, :1], batch_size=2, epochs=3, validation_data=(x, x[:, :1]), verbose=0).history
 print(json.dumps(history))
@@ -72,16 +73,17 @@ def check_record(cpu, wait_is_known):
     finished = cpu.tflaunch("run", "--report", "out", "fits.py")
     assert finished.returncode == 0, finished.stderr
     history, record = json.loads(finished.stdout), json.loads((cpu.dir / "out/run.json").read_text())
-    starved, diverged, fed = record["fits"]
+    starved, grouped, diverged, fed = record["fits"]
     assert {name: [epoch["metrics"][name] for epoch in fed["epochs"]] for name in history} == history
     assert record["metrics"] == {name: values[-1] for name, values in history.items()}
     assert diverged["epochs"][0]["metrics"]["loss"] is None
     # A busy machine can only make the steps slower.
     assert 0 < starved["epochs"][0]["steps_per_second"] < 20
     wait = starved["epochs"][0]["input_wait"]
-    # Older releases fetch the batch inside the step's graph.
+    # Older releases, and steps_per_execution, fetch batches inside the step's graph.
     assert (wait is None and not wait_is_known) or 0.2 < wait <= 1
-    assert (cpu.dir / "out/report.html").read_text().count("loss by epoch") == 3
+    assert grouped["epochs"][0]["input_wait"] is None and grouped["epochs"][0]["steps_per_second"] > 0
+    assert (cpu.dir / "out/report.html").read_text().count("loss by epoch") == 4
     return finished.stderr
 
 

@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tflaunch.inside.compat.callbacks import FETCHES, event
 from tflaunch.inside.job import Job
@@ -32,6 +32,15 @@ class _Fits:
         self.stepping: dict[int, _Fit] = {}
 
 
+class Reading(NamedTuple):
+    """The counters as a step ended."""
+
+    step: int
+    seconds: float
+    fetches: int
+    fetching_s: float
+
+
 class _Fit:
     def __init__(self, folder: str, callbacks: Any, history_class: type) -> None:
         self.id = os.urandom(4).hex()
@@ -43,39 +52,32 @@ class _Fit:
         self._metrics: dict[str, float | None] = {}
         self._has_begun = False
         self._next_loss_at = 0.0
+        self.fetches, self.fetching_s = 0, 0.0
         self.begin_epoch(0)
         _append(folder, self.id, model=str(getattr(getattr(callbacks, "model", None), "name", "")))
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = int(epoch) + 1
-        # The step's number and the time, as the epoch's first and latest steps ended.
-        self._first: tuple[int, float] | None = None
-        self._last = (0, 0.0)
-        # The time spent fetching batches since the first step: in all, and as the latest step ended.
-        self.fetching_s = self._fetched_s = 0.0
+        # Of the epoch's first step and its latest two.
+        self._readings: list[Reading] = []
 
     def begin_step(self, step: int) -> None:
         if not self._has_begun:
             self._note_restored(int(step))
 
     def end_step(self, step: int, logs: Mapping[str, Any] | None) -> None:
-        self._last = step, time.monotonic()
-        if not self._first:
-            self._first, self.fetching_s = self._last, 0.0
-        self._fetched_s = self.fetching_s
-        if self._last[1] >= self._next_loss_at:
-            self._next_loss_at = self._last[1] + LOSS_EVERY_S
+        now = time.monotonic()
+        self._readings.append(Reading(int(step), now, self.fetches, self.fetching_s))
+        del self._readings[1:-2]
+        if now >= self._next_loss_at:
+            self._next_loss_at = now + LOSS_EVERY_S
             self._write_latest(_numbers({"loss": (logs or {}).get("loss")}).get("loss"))
 
     def end_epoch(self, logs: Mapping[str, Any] | None) -> None:
         self._metrics = _numbers(logs or {})
-        # The first step traces the function and validation follows the last, so neither is timed.
-        first = self._first or self._last
-        steps, seconds = self._last[0] - first[0], self._last[1] - first[1]
-        epoch: dict[str, object] = {"epoch": self._epoch, "metrics": self._metrics}
-        if steps > 0 and seconds > 0:
-            epoch.update(steps_per_second=float(steps / seconds), input_wait=self._fetched_s / seconds or None)
-        _append(self._folder, self.id, epoch=epoch)
+        _append(
+            self._folder, self.id, epoch={"epoch": self._epoch, "metrics": self._metrics, **speed_of(self._readings)}
+        )
         self._write_latest(self._metrics.get("loss"))
 
     def end(self) -> None:
@@ -111,6 +113,19 @@ class _Fit:
         # Written over the old line, as replacing a file makes some file systems wait for the disk.
         with open(os.open(os.path.join(self._folder, LATEST), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
             file.write(f"{line}\n")
+
+
+def speed_of(readings: list[Reading]) -> dict[str, float | None]:
+    """The first step traces the function and validation follows the last, so neither is timed."""
+    if len(readings) > 1 and readings[-1].step - readings[-2].step > 1:
+        readings = readings[:-1]  # With steps_per_execution, the last call may have run fewer steps than Keras counts.
+    if len(readings) < 2:
+        return {}
+    steps, seconds, fetches, fetching_s = (last - first for first, last in zip(readings[0], readings[-1]))
+    if steps <= 0 or seconds <= 0:
+        return {}
+    # If some batches were fetched inside the step's graph, the others' time would understate the wait.
+    return {"steps_per_second": steps / seconds, "input_wait": fetching_s / seconds if fetches >= steps else None}
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, float | None]:
@@ -182,6 +197,7 @@ def _fetch(job: Job, fetch: Callable[[object], object], iterator: object) -> obj
     start, batch = time.monotonic(), fetch(iterator)
     fit = job.state(_Fits).stepping.get(threading.get_ident())
     if fit and sys.modules["tensorflow"].executing_eagerly():
+        fit.fetches += 1
         fit.fetching_s += time.monotonic() - start
     return batch
 
