@@ -8,14 +8,14 @@ from tflaunch.protocol.version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
     from os import PathLike
     from typing import Any
 
     from tflaunch.plan.model import Plan
 
 
-__all__ = ["GpuUnavailable", "SpecError", "TflaunchError", "TryLater", "configure", "is_chief", "strategy"]
+__all__ = ["GpuUnavailable", "SpecError", "TflaunchError", "TryLater", "configure", "is_chief", "steps", "strategy"]
 
 
 def configure(spec: str | PathLike[str] | Mapping[str, Any] | None = None, *, profile: str | None = None) -> Plan:
@@ -50,3 +50,19 @@ def is_chief() -> bool:
     from tflaunch.inside.start import JOB
 
     return is_chief(JOB)
+
+
+def steps(*bounds: int, **state: object) -> Iterable[int]:
+    """`range(*bounds)` for a training loop. With `checkpoint.dir`, the loop is saved, and resumed after a stop.
+
+    Name what it trains, as in `tflaunch.steps(1000, model=model, optimizer=optimizer)`.
+    """
+    import sys
+
+    from tflaunch.inside.start import JOB
+
+    if not JOB.plan.checkpoint_dir:
+        return range(*bounds)
+    from tflaunch.inside.resume.steps import Steps
+
+    return Steps(JOB, range(*bounds), state, sys._getframe(1))

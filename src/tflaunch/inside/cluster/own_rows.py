@@ -55,7 +55,7 @@ class OwnRows:
         self._share = share
         # It owns the tables, Python functions and shuffles' state that the split pipeline uses.
         self._original = original
-        pipeline = _take_apart(original)
+        self._pipeline = pipeline = _take_apart(original)
         with tf.device("/device:CPU:0"):
             # For each recent batch, a checksum of this worker's rows and one of all the undecoded rows.
             self._log = tf.Variable(tf.zeros((REMEMBERED_BATCHES, 2), tf.int64), trainable=False)
@@ -64,6 +64,12 @@ class OwnRows:
             self.dataset = self._whole_batches(_decoded(rows.unbatch(), pipeline), pipeline)
         if self.dataset.element_spec != original.element_spec:
             raise ValueError("the split pipeline's shapes would differ")
+
+    def skipping(self, batches: int) -> Dataset:
+        """`dataset` without its first batches, which are not decoded."""
+        with tf.device("/device:CPU:0"):
+            rows = self._undecoded_batches(self._pipeline).skip(batches).map(self._cut)
+            return self._whole_batches(_decoded(rows.unbatch(), self._pipeline), self._pipeline, skipped=batches)
 
     def fingerprints(self, batch: Nest) -> list[int]:
         """Checksums of the undecoded rows behind a batch that was just read, for the workers to compare.
@@ -111,8 +117,8 @@ class OwnRows:
         label = tf.stack([size, _checksum(targets)])
         return (tf.tile(label[None], [stop - start, 1]), *(part[start:stop] for part in parts))
 
-    def _whole_batches(self, rows: Dataset, pipeline: _Pipeline) -> Dataset:
-        original = self._original
+    def _whole_batches(self, rows: Dataset, pipeline: _Pipeline, skipped: int = 0) -> Dataset:
+        original = self._original.skip(skipped) if skipped else self._original
 
         @_plain
         def count(size: Tensor) -> Any:

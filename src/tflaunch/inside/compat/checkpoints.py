@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tflaunch.inside.compat import tensorflow
@@ -14,7 +14,9 @@ from tflaunch.inside.compat.target import Target
 from tflaunch.protocol.releases import release_of
 
 PYTHON_FUNCTIONS = Target("tensorflow.python.ops.script_ops:_py_funcs._funcs")
-FOR_IDENTITY = (PYTHON_FUNCTIONS,)
+NEW_ITERATOR = Target("tensorflow.python.data.ops.iterator_ops:OwnedIterator.__init__", parameters="self dataset")
+_SOURCE = "_tflaunch_dataset"
+_FAIL_ON_OUTSIDE_STATE = 2
 # These say how fast a dataset is read, or hold TensorFlow's own bookkeeping.
 _UNCOMPARED = ("_variant", "_graph_attr", "_options", "_metadata", "_name", "_self_", "_num_parallel", "_deterministic")
 _PASS_THROUGH = ("PrefetchDataset", "OptionsDataset")
@@ -51,11 +53,47 @@ def parts_of(thing: Any) -> dict[str, object] | None:
         return {"generator": thing._generator}
     if kind == "DistributedDataset" and getattr(thing, "_original_dataset", None) is not None:
         return {"dataset": thing._original_dataset}
+    if kind == "NumpyIterator":
+        return {"iterator": thing._iterator}
+    if kind == "OwnedIterator" and vars(thing).get(_SOURCE) is not None:
+        return {"dataset": vars(thing)[_SOURCE]}
     if kind in (*_PASS_THROUGH, "CacheDataset"):
         return {"input": thing._input_dataset}
     if kind == "VariantDataset" or not isinstance(thing, sys.modules["tensorflow"].data.Dataset):
         return None
     return {name: value for name, value in vars(thing).items() if not name.startswith(_UNCOMPARED)}
+
+
+def note_source(_: object, make: Callable[[object, object], None], iterator: object, dataset: object) -> None:
+    """An iterator does not keep the dataset that it came from."""
+    make(iterator, dataset)
+    vars(iterator)[_SOURCE] = dataset
+
+
+def serialize_iterator(iterator: Any) -> bytes | None:
+    """None for any but a tf.data iterator with all of its state inside TensorFlow."""
+    tf = sys.modules["tensorflow"]
+    if (resource := _resource_of(iterator)) is not None:
+        with contextlib.suppress(tf.errors.OpError):
+            state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=_FAIL_ON_OUTSIDE_STATE)
+            return bytes(tf.io.serialize_tensor(state).numpy())
+    return None
+
+
+def restore_iterator(iterator: Any, serialized: bytes) -> None:
+    tf = sys.modules["tensorflow"]
+    state = tf.io.parse_tensor(serialized, tf.variant)
+    tf.raw_ops.DeserializeIterator(resource_handle=_resource_of(iterator), serialized=state)
+
+
+def _resource_of(iterator: Any) -> object:
+    return getattr(getattr(iterator, "_iterator", iterator), "_iterator_resource", None)
+
+
+def scope_of(variable: Any) -> contextlib.AbstractContextManager[object]:
+    """That of the strategy under which this variable was made, if any."""
+    strategy = getattr(getattr(variable, "_value", variable), "_distribute_strategy", None)
+    return strategy.scope() if strategy else contextlib.nullcontext()
 
 
 def passes_through(dataset: object) -> bool:
@@ -110,6 +148,9 @@ def build_under_own_strategy(step_function: Any, iterator: Nest) -> None:
         step_function.get_concrete_function(iterator)
 
 
-def trained_by(optimizer: Any) -> list[Any]:
-    """The variables that an optimizer was built for, where it notes them."""
-    return list(getattr(getattr(optimizer, "inner_optimizer", optimizer), "_trainable_variables", None) or ())
+def trained_by(optimizer: Any, weights: Sequence[Any]) -> list[int | None]:
+    """The places in `weights` of the variables that an optimizer was built for, where it notes them."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    keys = getattr(inner, "_trainable_variables_indices", None) or getattr(inner, "_index_dict", None) or {}
+    places = {inner._var_key(weight): place for place, weight in enumerate(weights)} if keys else {}
+    return [places.get(key) for key in sorted(keys, key=keys.__getitem__)]

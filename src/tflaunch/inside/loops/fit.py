@@ -62,12 +62,20 @@ class FitCall(Call):
     def run(self, loop: Callable[..., Nest]) -> Nest:
         def distributed() -> Nest:
             with self.distribution.running() if self.distribution else contextlib.nullcontext():
-                is_shared = self.shared_by_workers
-                return shared_fit.run(self.job, self.adapter, self.distribution, loop) if is_shared else loop()
+                resumed = functools.partial(self._with_resumable_input, loop, self.resumer) if self.resumer else loop
+                if not self.shared_by_workers:
+                    return resumed()
+                return shared_fit.run(self.job, self.adapter, self.distribution, resumed, getattr(loop, "keywords", {}))
 
         saved = contextlib.closing(self.resumer) if self.resumer else contextlib.nullcontext()
         with idle.reported_by_fit(self.job), loops.running(self.job), saved:
             return super().run(distributed)
+
+    def _with_resumable_input(self, loop: Callable[..., Nest], resumer: Resumer, x: object = None) -> Nest:
+        """`x` is the input with only this worker's rows, if it has been split."""
+        split = self.distribution.split_input if self.distribution else None
+        given = resumer.arguments["x"] if x is None else x
+        return loop(x=resumer.input_for_keras(given, split.skipping if split else None))
 
     def _own_step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
         self._has_stepped = True

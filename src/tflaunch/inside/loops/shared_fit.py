@@ -13,9 +13,14 @@ from tflaunch.inside.patches import is_applied
 from tflaunch.inside.replicas.distribution import Distribution
 
 
-def run(job: Job, adapter: ModelAdapter, distribution: Distribution | None, fit: Callable[..., Nest]) -> Nest:
-    """`fit` is Keras's, with the script's arguments bound by name."""
-    arguments: dict[str, Any] = getattr(fit, "keywords", {})
+def run(
+    job: Job,
+    adapter: ModelAdapter,
+    distribution: Distribution | None,
+    fit: Callable[..., Nest],
+    arguments: dict[str, Any],
+) -> Nest:
+    """`fit` is Keras's, with the script's `arguments` bound by name."""
     replaced = {}
     # Filler is never trained on, as a fit that leaves the replicas of a cluster ends the job.
     if distribution and distribution.on_replicas and is_applied(job, own_rows.SPLIT_INPUT):

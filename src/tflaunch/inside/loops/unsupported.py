@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -61,16 +60,6 @@ SUMMED_GRADIENTS = Feature(
     lambda plan: keras3.sums_gradients_in_a_scope(),
     (Patch(keras3.LOOPS[Mode.TRAIN], _fit_in_a_scope),),
 )
-
-
-@functools.lru_cache(maxsize=None)
-def keras2_checkpoints(package: str) -> Feature:
-    return Feature(
-        "checkpoint.dir",
-        lambda plan: plan.checkpoint_dir,
-        required=lambda plan: package == "keras",
-        check=lambda: f"it does not cover {'Keras 2' if package == 'keras' else 'tf-keras'}'s fit",
-    )
 
 
 def note_other_backend(job: Job, backend: str, reloaded: bool = False) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import copy
-import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,11 +15,10 @@ from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Variable
 from tflaunch.inside.job import Job
 from tflaunch.inside.resume import clocks, code
-from tflaunch.inside.resume.digest import random_state_of
+from tflaunch.inside.resume.digest import GENERATORS, random_state_of, set_random_state
 
 SAMPLED_ELEMENTS = 4096
 DEEPEST_HELPER = 3
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class CallbackStates:
@@ -92,7 +90,7 @@ class CallbackStates:
             if held := self._variables(value):
                 variables[path] = [variable.numpy() for variable in held]
             elif is_built_up or (finished and summary != self._given[key].get(path, self)):
-                if snapshot.is_plain(plain := _as_plain(value)):
+                if snapshot.is_plain(plain := as_plain(value)):
                     attributes[path], kinds[path] = plain, _kind(value)
                 elif is_built_up and not self._adapter.is_built_in(callback) and path != "monitor_op":
                     self._job.notice(
@@ -134,16 +132,16 @@ def _kind(value: object) -> str | None:
     return next((name for name, kind in kinds.items() if isinstance(value, kind)), None)
 
 
-def _as_plain(value: Any, depth: int = 0) -> object:
+def as_plain(value: Any, depth: int = 0) -> object:
     """A copy, as it is written while training goes on."""
     if isinstance(value, tf.Tensor) and hasattr(value, "numpy") and value.dtype not in (tf.resource, tf.variant):
         return value.numpy()
     if depth > snapshot.DEEPEST:
         return value
     if isinstance(value, dict):
-        return {key: _as_plain(item, depth + 1) for key, item in value.items()}
+        return {key: as_plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list) or type(value) is tuple or (not depth and isinstance(value, (set, collections.deque))):
-        return (tuple if isinstance(value, tuple) else list)(_as_plain(item, depth + 1) for item in value)
+        return (tuple if isinstance(value, tuple) else list)(as_plain(item, depth + 1) for item in value)
     if not depth and isinstance(value, GENERATORS):
         return random_state_of(value)
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -153,10 +151,8 @@ def _put(owner: object, name: str, value: Any, kind: str | None) -> None:
     """In place where possible: the script may hold the same list."""
     present, value = getattr(owner, name, None), copy.deepcopy(value)
     if kind == "generator":
-        if isinstance(present, np.random.Generator):
-            present.bit_generator.state = value
-        elif isinstance(present, (np.random.RandomState, random.Random)):
-            (present.setstate if isinstance(present, random.Random) else present.set_state)(value)
+        if isinstance(present, GENERATORS):
+            set_random_state(present, value)
     elif isinstance(present, (list, collections.deque)) and isinstance(value, list):
         present.clear()
         present.extend(value)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 import dis
 import functools
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import NamedTuple
+
+import numpy as np
 
 MUTATORS = ("append", "extend", "add", "update", "pop", "clear", "insert")
 # After a container and a key, these write an item: `counts[key] = …` or `counts[key] += …`.
@@ -33,11 +36,13 @@ def usage_of(code: CodeType) -> Usage:
     """Functions that the code defines count as part of it."""
     mentioned: set[str] = set()
     read: list[str] = []
-    changed, stores = set(), set()
+    changed: set[str] = set()
+    stores = set()
     for each in with_nested(code):
         mentioned.update(each.co_names, (value for value in each.co_consts if isinstance(value, str)))
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
-        for before, step, after in zip([steps[0], *steps], steps, [*steps[1:], steps[-1]]):
+        changed |= changed_containers(steps)
+        for before, step in zip([steps[0], *steps], steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 read.append(step.argval)
             if step.opname == "STORE_ATTR":
@@ -46,11 +51,24 @@ def usage_of(code: CodeType) -> Usage:
                 step.opname == "STORE_DEREF" and step.argval in each.co_freevars
             ):
                 changed.add(step.argval)
-            elif (step.argval in MUTATORS and step.opname in ("LOAD_ATTR", "LOAD_METHOD")) or (
-                after.opname in ITEM_WRITES and step.opname.startswith("LOAD") and after.arg != 1
-            ):
-                changed.add(last_name(before))
     return Usage(frozenset(mentioned), tuple(dict.fromkeys(read)), frozenset(changed), frozenset(stores))
+
+
+def changed_containers(steps: Sequence[dis.Instruction]) -> set[str]:
+    """The names in `losses.append(…)`, `history["loss"].append(…)` and `counts[key] = …`."""
+    changed = set()
+    for at, (step, after) in enumerate(zip(steps[1:], steps[2:])):
+        is_mutator = step.argval in MUTATORS and step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if is_mutator or (after.opname in ITEM_WRITES and step.opname.startswith("LOAD") and after.arg != 1):
+            while steps[at].opname == "BINARY_SUBSCR":
+                at -= 2
+            changed.add(last_name(steps[at]))
+    return changed
+
+
+def is_data(value: object) -> bool:
+    """Whether this is a number, an array or a container, as opposed to a module or an object with such a method."""
+    return isinstance(value, (int, float, list, dict, set, collections.deque, np.ndarray, np.generic, type(None)))
 
 
 def last_name(step: dis.Instruction) -> str:
@@ -73,6 +91,12 @@ def methods_of(kind: type) -> list[FunctionType]:
 
 def is_users_file(file: str | None) -> bool:
     return bool(file) and not ("-packages/" in str(file) or str(file).startswith(_NOT_THE_USERS))
+
+
+def is_third_party(kind: type) -> bool:
+    """Whether this class is from an installed library other than those that tflaunch knows how to look into."""
+    file = str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
+    return "-packages/" in file and not kind.__module__.startswith(("tensorflow.", "keras.", "tf_keras.", "numpy"))
 
 
 def is_users(kind: type) -> bool:

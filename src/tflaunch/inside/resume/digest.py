@@ -34,6 +34,7 @@ SAMPLED_FILES = 32
 SAMPLED_BYTES = 1 << 16
 DEEPEST_LIBRARY_OBJECT = 6
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 BY_REPR = (enum.Enum, range, slice, np.dtype, tf.DType, tf.TensorShape, tf.TypeSpec)
 UNCOMPARED_KEYS = ("name", "shared_object_id", "jit_compile")
 # The name of a file or of a run, which may have the time or a job's number in it.
@@ -56,9 +57,13 @@ class Digest:
         self._seen: list[dict[int, tuple[int, object]]] = [{}, {}]
         self._records: collections.deque[tuple[Mapping[str, object], bool, bool]] = collections.deque()
         self.usages: list[code.Usage] = []
+        # The global and enclosing variables that the script's code changes, with their values.
+        self.changed_outside: dict[str, object] = {}
         # False if some part cannot be looked into.
         self.is_complete = True
         self.runs_python = False
+        self.reads_generator = False
+        self.has_shuffle = False
         self.has_state = False
         try:
             for value in values:
@@ -109,7 +114,7 @@ class Digest:
             self._add_items(sorted(value, key=repr) if isinstance(value, (set, frozenset)) else value)
         elif isinstance(value, (tf.SparseTensor, tf.RaggedTensor)):
             self._add_items(tf.nest.flatten(value, expand_composites=True))
-        elif isinstance(value, (np.random.Generator, np.random.RandomState, random.Random)):
+        elif isinstance(value, GENERATORS):
             self.add_drawn(None if self._settings_only else random_state_of(value))
         elif isinstance(value, (type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial)):
             self._add_code(value)
@@ -178,7 +183,8 @@ class Digest:
             self.write(compat.kind_of(dataset))
         before, self._selected = self._selected, self._selected or compat.selects_rows(dataset)
         for name, part in parts.items():
-            self.has_state |= name in compat.SEED_ATTRIBUTES
+            self.has_shuffle |= name in compat.SEED_ATTRIBUTES
+            self.reads_generator |= name == "generator"
             self.add_drawn(part, name in compat.SEED_ATTRIBUTES and not self._selected)
         self._selected = before
 
@@ -224,7 +230,12 @@ class Digest:
             self.write(
                 each.co_code, each.co_names, [sorted(map(repr, c)) if type(c) is frozenset else c for c in constants]
             )
-        self._add_named({**{name: module[name] for name in usage.globals if name in module}, **cells}, usage.changed)
+        outside = {**{name: module[name] for name in usage.globals if name in module}, **cells}
+        changed = {name: outside[name] for name in usage.changed & outside.keys()}
+        self.changed_outside.update(
+            (name, value) for name, value in changed.items() if code.is_data(value) and not clocks.is_reading(value)
+        )
+        self._add_named(outside, usage.changed)
 
     def _add_named(self, values: Mapping[str, object], changed: frozenset[str] | set[str]) -> None:
         for name, value in values.items():
@@ -257,6 +268,16 @@ class Digest:
             self._add_inner_parts(thing, own)
         else:
             self.write(kind.__name__)
+            if code.is_third_party(kind) and not self._library_depth:
+                self._add_opaque(thing)
+
+    def _add_opaque(self, thing: object) -> None:
+        """Such as Optuna's trial. The attributes that the code names count, but what a method returns is unknown."""
+        for name in sorted(frozenset().union(*(usage.mentioned for usage in self.usages)).intersection(dir(thing))):
+            if callable(value := getattr(thing, name)):
+                self.is_complete = False
+            elif isinstance(value, (*SCALARS, dict, list, tuple)):
+                self.add((name, value))
 
     def _add_inner_parts(self, thing: object, own: dict[str, object]) -> None:
         kind = type(thing)
@@ -292,6 +313,13 @@ def random_state_of(generator: Any) -> object:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.getstate()
+
+
+def set_random_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
 def config_of(thing: Any, numbers: Mapping[str, int] | None = None) -> object:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,9 @@ class FitState:
         self._steps: dict[int, int] = {}
         self._cut_short = False
         self.logs: Nest = {}
+        # What Keras gave the callbacks at each epoch's end.
+        self.epoch_logs: dict[int, dict[str, object]] = {}
+        self.first_shapes: list[list[int]] | None = None
         # Python's random state at the start of each epoch before which a callback drew from it.
         self.draws: dict[int, dict[str, object]] = {}
         self._before_callbacks: bytes | None = None
@@ -56,6 +60,16 @@ class FitState:
 
     def end_epoch(self, epoch: int, steps: int) -> None:
         self._epoch, self._step, self._steps[epoch] = epoch + 1, 0, steps
+
+    @contextlib.contextmanager
+    def noting_logs(self, epoch: int) -> Iterator[None]:
+        """Around `on_epoch_end`. An epoch need not have every metric, as with validation_freq."""
+        kind = self._adapter.keras.callbacks.History
+        history = next((each.history for each in self._callback_list.callbacks if isinstance(each, kind)), {})
+        before = {name: len(values) for name, values in history.items()}
+        yield
+        logs = {name: values[-1] for name, values in history.items() if len(values) > before.get(name, 0)}
+        self.epoch_logs[epoch] = {name: value for name, value in logs.items() if snapshot.is_plain(value)}
 
     def watch_draws(self) -> None:
         self._before_callbacks = _as_bytes(state.python_random_state())
@@ -79,6 +93,8 @@ class FitState:
             "stopped": bool(self._adapter.model.stop_training) and not interrupted,
             "cut_short": self._cut_short and not interrupted,
             "logs": logs if snapshot.is_plain(logs) else {},
+            "epoch_logs": dict(self.epoch_logs),
+            "first_shapes": self.first_shapes,
             "shapes": state.shapes_of(variables),
             "variables": [variable.numpy() for variable in variables],
             "random": state.random_state(self._adapter),
@@ -105,7 +121,7 @@ class FitState:
         """Returns a function that undoes what validation changes. Nothing large is copied for that."""
         trained = [
             *self._adapter.model.trainable_weights,
-            *(v for each in self._adapter.optimizers() for v in _listed(each)),
+            *(v for each in self._adapter.optimizers() for v in self._adapter.variables_of(each)),
         ]
         variables = state.without(self._adapter, self._variables(), trained)
         held = [(each, tf.convert_to_tensor(each)) for each in variables if np.prod(each.shape) < LARGE_BYTES // 16]
@@ -131,6 +147,7 @@ class FitState:
             checkpoint.refuse(self._job, path, other)
         self._epoch, self._step, self._steps = saved["epoch"], saved["step"], dict(saved["steps"])
         self._cut_short, self.logs, self.draws = saved["cut_short"], saved.get("logs", {}), saved.get("draws", {})
+        self.epoch_logs = dict(saved.get("epoch_logs", {}))
         self.logs = tf.nest.map_structure(tf.convert_to_tensor, self.logs)
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -148,10 +165,6 @@ class FitState:
     def _variables(self) -> list[Variable]:
         adapter = self._adapter
         return state.without(adapter, [*state.variables_of(adapter), *state.metrics_of(adapter), *self.outside], [])
-
-
-def _listed(optimizer: Any) -> list[Variable]:
-    return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
 
 
 def _as_bytes(random_state: dict[str, Any]) -> bytes:

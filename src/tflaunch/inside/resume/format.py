@@ -14,8 +14,7 @@ from tflaunch.protocol.files import atomic_write
 
 FORMAT = "tflaunch-checkpoint"
 VERSION = 2
-_COMMON_KEYS = {"fit", "epoch", "steps", "finished", "stopped", "cut_short", "variables", "random", "callbacks"}
-KEYS = {1: {*_COMMON_KEYS, "model"}, 2: {*_COMMON_KEYS, "step", "shapes"}}
+KEYS = {"fit", "epoch", "finished", "variables", "random"}
 
 
 class _Failures:
@@ -33,9 +32,9 @@ def load(job: Job, path: Path, *, arrays: bool = True) -> dict[str, Any] | None:
         refuse(job, path, f"it cannot be read ({error})")
     if not isinstance(saved, dict) or saved.get("format") != FORMAT or not isinstance(saved.get("version"), int):
         refuse(job, path, "it is not a tflaunch checkpoint")
-    if saved["version"] not in KEYS:
+    if saved["version"] not in range(1, VERSION + 1):
         refuse(job, path, f"it has format version {saved['version']}, from a later tflaunch")
-    if missing := KEYS[saved["version"]] - saved.keys():
+    if missing := KEYS - saved.keys():
         refuse(job, path, f"it cannot be read (it has no `{min(missing)}`)")
     return {"step": 0, **saved}
 

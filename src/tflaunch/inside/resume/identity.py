@@ -24,6 +24,7 @@ INPUT_ARGUMENTS = ("x", "y", "sample_weight")
 # What code calls or sets to change the course of training.
 STEERING_CALLS = ("assign", "set_value", "set_weights", "load_weights", "apply_gradients", "train_on_batch", "setattr")
 STEERED_ATTRIBUTES = ("learning_rate", "lr", "trainable")
+USES_OF_A_MODEL = ("model", "evaluate", "predict")
 MOST_COUNTERS = 50
 
 
@@ -66,12 +67,16 @@ class FitIdentity(Identity):
         super().__init__()
         self._adapter = adapter
         self._is_steered = False
+        # The variables outside the callbacks that these change, which are not saved.
+        self.changed_by_callbacks: list[str] = []
+        # The callbacks that tell Optuna each epoch's score, and use nothing of the model for that.
+        self.reporters: list[Any] = []
         self._compared: set[int] = set()
         self._epochs = arguments["epochs"]
         others = (*UNCOMPARED_ARGUMENTS, *INPUT_ARGUMENTS, "validation_data")
         for name in arguments.keys() - others:
             self.required[f"its {name}"] = Digest(arguments[name]).fixed
-        self.required["its steps_per_execution"] = str(int(adapter.model.steps_per_execution or 1))
+        self.required["its steps_per_execution"] = str(adapter.steps_per_execution())
         self.input = self.add("its input", Digest(*(arguments[name] for name in INPUT_ARGUMENTS)))
         self.validation = self.add("its validation data", Digest(arguments["validation_data"]))
 
@@ -90,11 +95,13 @@ class FitIdentity(Identity):
             if not isinstance(callback, (kinds.History, kinds.ProgbarLogger)):
                 digest = Digest(callback, settings_only=True)
                 usages = [*digest.usages, *_own_usages(callback, kinds.Callback)]
+                mentioned = frozenset().union(*(usage.mentioned for usage in usages))
+                self._note_outside_state(callback, digest, mentioned)
                 if any(map(_steers, usages)):
-                    plans_ahead = any("epochs" in usage.mentioned for usage in digest.usages) and any(
-                        "params" in usage.mentioned for usage in digest.usages
-                    )
-                    steering.append((digest.fixed, plans_ahead and self._epochs))
+                    by_script = frozenset().union(*(usage.mentioned for usage in digest.usages))
+                    steering.append((digest.fixed, {"epochs", "params"} <= by_script and self._epochs))
+                    if not digest.is_complete:
+                        self.unknown.append(f"its {type(callback).__name__}")
                 else:
                     stops = any("stop_training" in usage.changed for usage in usages)
                     (stopping if stops else watching).append(digest.fixed)
@@ -102,6 +109,14 @@ class FitIdentity(Identity):
         self.required["its callbacks"] = checksum(steering)
         self.drawn["the callbacks that may end it"] = checksum(stopping)
         self.noted["the callbacks that watch it"] = checksum(watching)
+
+    def _note_outside_state(self, callback: object, digest: Digest, mentioned: frozenset[str]) -> None:
+        own = [id(value) for value in vars(callback).values() if isinstance(value, (list, dict, set))]
+        self.changed_by_callbacks += [name for name, value in digest.changed_outside.items() if id(value) not in own]
+        if "should_prune" in mentioned and mentioned.isdisjoint(USES_OF_A_MODEL):
+            self.reporters.append(callback)
+        elif "should_prune" in mentioned:
+            self.unknown.append("the scores that it reports")
 
     def add_step(self, step: Digest, variables: Sequence[Variable], outside: Sequence[Variable]) -> None:
         """`variables` include those that tracing has made. `outside` are the step's others, which the model lacks."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
+from tflaunch.inside.compat import checkpoints
 from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.job import Job
@@ -47,6 +48,12 @@ def _tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target
     return gradient(tape, target, sources)
 
 
+ITERATORS = Feature(
+    "knowing a loop by its iterator's dataset",
+    lambda plan: plan.checkpoint_dir,
+    (Patch(checkpoints.NEW_ITERATOR, checkpoints.note_source),),
+    required=lambda plan: False,
+)
 UNSAVED_LOOPS = Feature(
     "noticing training that is not saved",
     lambda plan: plan.checkpoint_dir,

@@ -21,10 +21,11 @@ class Comparison(NamedTuple):
     differences: list[str]
     # These rule it out only if it is finished.
     doubts: list[str]
+    unknown: list[str]
 
     @property
     def is_usable(self) -> bool:
-        return not self.differences and not (self.doubts and self.header["finished"])
+        return not self.differences and not ((self.doubts or self.unknown) and self.header["finished"])
 
 
 class _Seen:
@@ -80,9 +81,9 @@ class Claim:
         self.job.state(_Seen).mismatched.update(each.name for each in others)
         if others and not reason:
             closest = min(others, key=lambda each: (len(each.differences), each.header["finished"], len(each.doubts)))
-            reason = (
-                f"{self.folder / closest.name} is kept: it differs in {_listed(closest.differences or closest.doubts)}"
-            )
+            differing = _listed(closest.differences or closest.doubts)
+            why = f"it differs in {differing}" if differing else f"{_listed(closest.unknown)} cannot be compared"
+            reason = f"{self.folder / closest.name} is kept: {why}"
         names = (f"fit-{number}.ckpt" for number in itertools.count())
         next(name for name in names if name not in done and not (self.folder / name).exists() and self.take(name))
         if reason:
@@ -114,7 +115,7 @@ class Claim:
         with contextlib.suppress(OSError):
             (self.ledger / (name + DONE_SUFFIX)).touch()
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self.name:
             with contextlib.suppress(OSError):
                 os.truncate(self.ledger / self.name, 0)
@@ -126,8 +127,8 @@ class Claim:
             differences = ["the kind of loop"]
         if header["epoch"] + bool(header["step"]) > self.epochs:
             differences.append(f"its length, which is more than the {self.epochs} asked for")
-        unknown = [f"{aspect} perhaps, which cannot be compared" for aspect in self.identity.unknown]
-        return Comparison(name, header, differences, _differing(saved["drawn"], self.identity.drawn) + unknown)
+        doubts = _differing(saved["drawn"], self.identity.drawn)
+        return Comparison(name, header, differences, doubts, self.identity.unknown)
 
     def _closeness(self, option: Comparison) -> tuple[object, ...]:
         """Equal fits of a loop, such as an ensemble's, are told apart by the loop's counter."""
@@ -139,7 +140,12 @@ class Claim:
         self.pass_earlier(checkpoint.VERSION)
         if taken.doubts:
             self.job.notice(
-                f"warning: the unfinished {path} differs in {_listed(taken.doubts)}, as a run without a seed may; "
+                f"warning: the unfinished {path} differs in {_listed(taken.doubts)}, as it may without a seed; "
+                "it is resumed, as all else matches. To start again, delete it"
+            )
+        if taken.unknown:
+            self.job.notice(
+                f"warning: {_listed(taken.unknown)} cannot be compared with the unfinished {path}; "
                 "it is resumed, as all else matches. To start again, delete it"
             )
         if taken.header["finished"] and (noted := _differing(taken.header["fit"]["noted"], self.identity.noted)):
@@ -151,4 +157,4 @@ def _differing(saved: dict[str, str], ours: dict[str, str]) -> list[str]:
 
 
 def _listed(aspects: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(aspects[:-1]), aspects[-1]]))
+    return " and ".join(filter(None, [", ".join(aspects[:-1]), *aspects[-1:]]))

@@ -7,7 +7,7 @@ That leaves shuffles, generators and augmentation where they were, whatever the 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -31,12 +31,23 @@ class Rereader:
         self.job = job
         self.adapter = adapter
         self.is_reading = True
+        self._each = adapter.steps_per_execution()
         self._needs_every_batch = needs_every_batch
         self._deadline = time.monotonic() + REPLAY_S
         self._reads = 0
+        # The newest iterator, and the calls of the step function that it has left out.
+        self._left_out: tuple[DatasetIterator | None, int] = None, 0
+
+    def iterator_past(self, calls: int, dataset: Any, skip: Callable[[int], Any]) -> DatasetIterator:
+        iterator: DatasetIterator = iter(skip(calls * self._each) if calls > 0 else dataset)
+        self._left_out = iterator, calls
+        return iterator
 
     def skip(self, iterator: DatasetIterator, *, settles_order: bool) -> None:
         """An epoch's first batch settles the order of arrays, so the rest is read only of the epoch that goes on."""
+        if iterator is self._left_out[0] and self._left_out[1] > 0:
+            self._left_out = iterator, self._left_out[1] - 1
+            return
         if not self.is_reading or not (self._needs_every_batch or settles_order):
             return
         batches.skip_step(self.adapter, iterator)
@@ -51,10 +62,31 @@ class Rereader:
             )
 
 
+def calls_to_replay(saved: dict[str, Any], epoch: int, dataset: Any, arguments: dict[str, Any], each: int) -> int:
+    """How many replayed calls, of `each` steps, read from an iterator that is made for this epoch. 0 if unknown."""
+    calls = {**saved["steps"], saved["epoch"]: saved["step"]}
+    if arguments["steps_per_epoch"] is None:
+        return int(calls.get(epoch, 0))
+    size, remaining = int(dataset.cardinality()), sum(count for number, count in calls.items() if number >= epoch)
+    if size == tf.data.UNKNOWN_CARDINALITY or arguments["steps_per_epoch"] % each:
+        return 0
+    return int(remaining if size == tf.data.INFINITE_CARDINALITY else min(remaining, -(-size // each)))
+
+
+def shapes_of(batch: Nest) -> list[list[int]] | None:
+    parts = tf.nest.flatten(batch)
+    return [part.shape.as_list() for part in parts] if all(isinstance(part, tf.Tensor) for part in parts) else None
+
+
+def zeros(spec: Nest, shapes: list[list[int]]) -> Nest:
+    parts = [tf.zeros(shape, each.dtype) for each, shape in zip(tf.nest.flatten(spec), shapes)]
+    return tf.nest.pack_sequence_as(spec, parts)
+
+
 def peek(adapter: ModelAdapter, iterator: DatasetIterator) -> tuple[Batch, DatasetIterator]:
     """The next batch, and an iterator that has what one call of the step function would have read."""
     taken: list[Nest] = []
-    for _ in range(int(adapter.model.steps_per_execution or 1)):
+    for _ in range(adapter.steps_per_execution()):
         if (optional := iterator.get_next_as_optional()).has_value():
             taken.append(optional.get_value())
     if not taken:

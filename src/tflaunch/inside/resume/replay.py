@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from tflaunch.inside.job import Job
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.step_function import StepFunction
 from tflaunch.inside.resume import format as checkpoint
-from tflaunch.inside.resume import loops, position, state, step_trace, stopping
+from tflaunch.inside.resume import loops, position, skipping, state, step_trace, stopping
 from tflaunch.inside.resume.fit_state import FitState
 from tflaunch.inside.resume.identity import FitIdentity
 from tflaunch.inside.resume.matching import Claim
@@ -55,6 +56,7 @@ class Resumer:
         self.adapter = adapter
         self.model = adapter.model
         self.arguments = arguments
+        self._each = adapter.steps_per_execution()
         self.epochs = arguments["epochs"]
         self.identity = FitIdentity(adapter, arguments)
         self.claim = Claim(job, self.identity, self.epochs)
@@ -72,7 +74,31 @@ class Resumer:
         self._interrupted = self._validation_was_cut = False
         self._appending: list[Any] = []
         self._last_epoch: dict[str, Any] | None = None
-        self._epoch = self._step = 0
+        self._epoch, self._step = arguments["initial_epoch"], 0
+        self._first_shapes: list[list[int]] | None = None
+
+    def input_for_keras(self, dataset: Any, skip: skipping.Skip | None) -> Any:
+        """A dataset whose iterators leave out what is being replayed. `skip` is for one that is split already."""
+        can_skip = isinstance(dataset, tf.data.Dataset) and step_trace.can_be_traced(self.adapter)
+        if not (can_skip and agree(self.job, "stored", is_chief(self.job) and bool(self.claim.compare()))[0]):
+            return dataset
+        if not (way := skip or skipping.way_to_skip(dataset)):
+            return dataset
+
+        def new_iterator() -> DatasetIterator:
+            if self._first_shapes and not self._is_decided:
+                # To read the first batch would settle this iterator's order. The trace needs only its shapes.
+                spec, zeros = dataset.element_spec, position.zeros(dataset.element_spec, self._first_shapes)
+                batch = Batch(zeros, spec if self.adapter.traces_with_dataset_shapes() else None)
+                self._decide(self.model.train_function, spec, batch, None)  # type: ignore[attr-defined]
+            if not (self.saved and self.replaying):
+                return iter(dataset)
+            calls = position.calls_to_replay(
+                self.saved, self._epoch + bool(self._step), dataset, self.arguments, self._each
+            )
+            return self.rereader.iterator_past(calls - 1, dataset, way)
+
+        return skipping.with_iterators_from(new_iterator, dataset)
 
     # Keras's events, in their order.
 
@@ -81,8 +107,12 @@ class Resumer:
         self.state = FitState(self.job, self.adapter, callbacks, self.identity, self.epochs)
         self.identity.add_start(state.variables_of(self.adapter), callbacks.callbacks)
         likely = [each.header for each in self.claim.compare() if each.is_usable] if is_chief(self.job) else []
-        ours = [bool(likely or self.released), bool(self.released) or any(map(self._is_finished, likely))]
-        self._holding, may_be_skipped = agree(self.job, "checkpoints", ours)[0]
+        ours = bool(likely or self.released), bool(self.released) or any(map(self._is_finished, likely))
+        # What Python code yields has to be seen, unless it is only a map's and the fit is not to be skipped.
+        if likely and not (self.identity.input.reads_generator or (self.from_python and ours[1])):
+            self._first_shapes = likely[0].get("first_shapes")
+        chiefs = agree(self.job, "checkpoints", (*ours, self._first_shapes))[0]
+        self._holding, may_be_skipped, self._first_shapes = chiefs
         for logger in callbacks.callbacks if self._holding else ():
             if isinstance(logger, self.adapter.keras.callbacks.CSVLogger) and not logger.append:
                 logger.append = True  # It would wipe the earlier epochs' rows.
@@ -114,7 +144,7 @@ class Resumer:
 
     def step(self, function: StepFunction, iterator: DatasetIterator, train: Callable[[DatasetIterator], Nest]) -> Nest:
         if not self._is_decided and tf.executing_eagerly():
-            iterator = self._decide(function, iterator)
+            iterator = self._decide_at_first_step(function, iterator)
         if self.saved and self.replaying:
             return self._replay_step(self.saved, iterator)
         if not self.saver:
@@ -136,7 +166,7 @@ class Resumer:
             return
         deliver()
         self.state.move_to(self._epoch, self._step)
-        self._between_steps(steps=int(self.model.steps_per_execution or 1))
+        self._between_steps(steps=self._each)
 
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
@@ -158,7 +188,8 @@ class Resumer:
             self._replay_epoch_end(self.saved)
             return
         self.state.watch_draws()
-        deliver()
+        with self.state.noting_logs(epoch) if self.identity.reporters else contextlib.nullcontext():
+            deliver()
         self.state.end_epoch(epoch, self._step)
         self._between_steps(due=not self._is_last_epoch())
         self._keep_if_last()
@@ -187,6 +218,8 @@ class Resumer:
 
     def close(self) -> None:
         """However the fit has ended."""
+        if self.claim.name and type(sys.exc_info()[1]).__name__ == "TrialPruned":
+            self.claim.mark_done(self.claim.name)
         self.saved = self._last_epoch = None
         for logger in self._appending:
             logger.append = False
@@ -194,13 +227,18 @@ class Resumer:
             if self.saver:
                 self.saver.close()
         finally:
-            self.claim.release()
+            self.claim.close()
 
     @property
     def replays_validation(self) -> bool:
         """It may draw from the random generator that shuffles the training input, or have an order of its own."""
         data, digest = self.arguments["validation_data"], self.identity.validation
-        has_state = position.is_python_stream(self.adapter, data) or digest.runs_python or digest.has_state
+        has_state = (
+            position.is_python_stream(self.adapter, data)
+            or digest.runs_python
+            or digest.has_state
+            or digest.has_shuffle
+        )
         return (
             self.rereader.is_reading
             and position.is_stream(self.adapter, data)
@@ -209,14 +247,21 @@ class Resumer:
 
     # Finding the checkpoint.
 
-    def _decide(self, function: StepFunction, iterator: DatasetIterator) -> DatasetIterator:
-        job, adapter, batch = self.job, self.adapter, None
-        is_traced, spec = step_trace.can_be_traced(adapter), iterator.element_spec
+    def _decide_at_first_step(self, function: StepFunction, iterator: DatasetIterator) -> DatasetIterator:
+        batch, spec = None, iterator.element_spec
         if isinstance(iterator, tf.data.Iterator):
-            batch, iterator = position.peek(adapter, iterator)
+            batch, iterator = position.peek(self.adapter, iterator)
             # Workers that split a dataset each have only their own rows.
-            if self.from_python and not (job.peers and isinstance(self.arguments["x"], tf.data.Dataset)):
+            if self.from_python and not (self.job.peers and isinstance(self.arguments["x"], tf.data.Dataset)):
                 self.identity.add_first_batch(batch.data)
+        self._decide(function, spec, batch, iterator)
+        return iterator
+
+    def _decide(
+        self, function: StepFunction, spec: Nest, batch: Batch | None, iterator: DatasetIterator | None
+    ) -> None:
+        job, adapter, is_traced = self.job, self.adapter, step_trace.can_be_traced(self.adapter)
+        self.state.first_shapes = batch and position.shapes_of(batch.data)
         trace = step_trace.trace_of(job, adapter, function, batch, spec) if batch and is_traced else None
         if trace:
             self.state.add_outside(trace.variables)
@@ -226,15 +271,8 @@ class Resumer:
         name, resumes = agree(job, "fit", self._claim(is_built=trace is not None) if is_chief(job) else None)[0]  # type: ignore[misc]
         path = self.claim.folder / name
         self.saved = checkpoint.load(job, path) if resumes else None
-        if (
-            len(
-                {
-                    str(each)
-                    for each in agree(job, "checkpoint", self.saved and [self.saved["epoch"], self.saved["step"]])
-                }
-            )
-            > 1
-        ):
+        positions = agree(job, "checkpoint", self.saved and [self.saved["epoch"], self.saved["step"]])
+        if any(each != positions[0] for each in positions):
             checkpoint.refuse(job, path, "the workers see different versions of it")
         self._is_decided, self._holding = True, False
         if self.saved:
@@ -244,9 +282,8 @@ class Resumer:
             self._begin_replay(self.saved, path, draws_unsaved=bool(trace and trace.draws_without_variables))
         else:
             self._begin_afresh()
-        steps = self.state.calls * int(self.model.steps_per_execution or 1)
+        steps = self.state.calls * self._each
         self.saver = Saver(job, path, steps, all_capture=adapter.has_own_strategy())
-        return iterator
 
     def _claim(self, is_built: bool) -> tuple[str, bool]:
         resumes = self.claim.take_match() or bool(self.released and self.released.take_match(is_built))
@@ -254,7 +291,7 @@ class Resumer:
             self.claim.take_new(self.released and self.released.reason)
         return self.claim.name, resumes
 
-    def _build_untraced(self, function: StepFunction, iterator: DatasetIterator, batch: Batch | None) -> None:
+    def _build_untraced(self, function: StepFunction, iterator: DatasetIterator | None, batch: Batch | None) -> None:
         if self.adapter.has_own_strategy():
             compat.build_under_own_strategy(function.plain, iterator)
         elif batch:
@@ -294,19 +331,24 @@ class Resumer:
         x, runs_on = self.arguments["x"], self.arguments["steps_per_epoch"] is not None
         keeps_iterator = runs_on or compat.keeps_one_iterator(self.adapter.keras)
         self.rereader = position.Rereader(self.job, self.adapter, keeps_iterator or position.is_stream(self.adapter, x))
-        done = f"had done {saved['epoch']} of {self.epochs} epochs" + f" and {saved['step']} step(s)" * bool(
-            saved["step"]
-        )
+        done = f"had done {saved['epoch']} of {self.epochs} epochs"
+        done += f" and {saved['step'] * self._each} step(s)" if saved["step"] else ""
         self.job.notice(f"resuming from {path}: this fit {'had finished' if self.was_finished else done}")
         if draws_unsaved and not self.was_finished:
             self.job.notice(
                 "warning: the training step draws from tf.random, whose state cannot be saved, so the numbers will "
                 "differ from an uninterrupted run's; draw from a keras.random.SeedGenerator or a tf.random.Generator"
             )
+        if names := ", ".join(f"`{name}`" for name in sorted(set(self.identity.changed_by_callbacks))):
+            self.job.notice(
+                f"warning: a callback changes {names}, which is not saved and lacks the epochs that were done; "
+                "to have it saved, keep it in an attribute of the callback"
+            )
         self._held.pop("batch", None)
         if not self.was_finished:
             self._deliver_held("train")
-        self._replay_epoch_begin(saved, has_read=True)
+        if "epoch" in self._held:
+            self._replay_epoch_begin(saved, has_read=True)
 
     def _replay_epoch_begin(self, saved: dict[str, Any], has_read: bool = False) -> None:
         if self._epoch == saved["epoch"]:
@@ -335,6 +377,9 @@ class Resumer:
     def _replay_epoch_end(self, saved: dict[str, Any]) -> None:
         if self._epoch == saved["epoch"]:
             checkpoint.refuse(self.job, self.claim.folder, f"the input ends before step {saved['step']} of its epoch")
+        # A study that is kept in memory needs these scores to prune its later trials alike.
+        for reporter in self.identity.reporters if self._epoch in self.state.epoch_logs else ():
+            reporter.on_epoch_end(self._epoch, dict(self.state.epoch_logs[self._epoch]))
         if self._epoch + 1 == saved["epoch"] and not saved["step"]:
             if self.was_finished:
                 self.model.stop_training = saved["stopped"]

@@ -17,7 +17,7 @@ from tflaunch.inside.compat.protocols import Variable
 
 def variables_of(adapter: ModelAdapter) -> list[Variable]:
     """Those of the model and its optimizers, but not of its metrics."""
-    settings = (value for each in adapter.inner_optimizers() for value in checkpoints.optimizer_settings(each))
+    settings = [value for each in adapter.inner_optimizers() for value in checkpoints.optimizer_settings(each)]
     held = [
         *adapter.held_by_layers(tf.Variable),
         *(generator.state for generator in adapter.held_by_layers(tf.random.Generator)),

@@ -1,0 +1,60 @@
+"""A finished fit is skipped only if all that decides its result is the same. The scenarios are in jobs/changes.py."""
+
+import pytest
+
+from tests.inside.resume.support import SAVING, outcomes
+
+# What the warning gives as the reason for training again.
+IN_CI = {
+    "dropout_rate": "its training step",
+    "one_starting_weight": "its starting weights",
+    "one_row": "its input",
+    "batch_size": "its batch_size",
+    "constant_in_a_map": "its input",
+    "schedule": "its callbacks",
+}
+OTHERS = {
+    "constant_in_the_loss": "its training step",
+    "momentum": "its optimizer",
+    "frozen_layer": "its training step",
+    "sample_weights": "its input",
+    "validation_data": "its validation data",
+    "fold_of_a_dataset": "its input",
+    "contents_of_a_file": "its input",
+    "later_batch_of_a_generator": "its input",
+    "schedule_that_asks_a_trial": "its LearningRateScheduler cannot be compared",
+    "patience": "the callbacks that may end it",
+    "fewer_epochs": "its length",
+}
+
+
+def run_twice(cpu, names):
+    # As when saving the model fails after training.
+    command = ["tflaunch", *SAVING, "--", "sh", "-c", 'python "$@"; exit 3', "sh"]
+    first = outcomes(cpu, command, "changes.py", names, status=3, env={"STOP": "1"})
+    files = {path: path.read_bytes() for path in cpu.dir.glob("saved/fit*")}
+    second = outcomes(cpu, ["tflaunch", *SAVING], "changes.py", names)
+    assert {each.status for each in (*first.values(), *second.values())} == {0}, (first, second)
+    return first, files, second
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [IN_CI, pytest.param(OTHERS, marks=pytest.mark.full)], ids=["some", "others"])
+def test_a_changed_fit_trains_says_why_and_keeps_the_other_file(cpu, changes):
+    _, files, second = run_twice(cpu, changes)
+    for name, reason in changes.items():
+        assert (len(second[name].steps), reason in second[name].said) == (2, True), (name, second[name].said)
+    assert len(files) == len(changes)
+    assert {path: path.read_bytes() for path in cpu.dir.glob("saved/fit*")} == files
+
+
+@pytest.mark.slow
+def test_the_same_fit_is_skipped_and_one_with_other_kernels_is_resumed_once(cpu):
+    same = ["nothing", "line_names_and_earlier_fits"]
+    first, _, second = run_twice(cpu, [*same, "kernels_of_an_unfinished_fit"])
+    for name in same:
+        assert (second[name].steps, second[name].result) == ([], first[name].result), second[name].said
+    redrawn = second["kernels_of_an_unfinished_fit"]
+    assert [epoch for epoch, _ in redrawn.steps] == [1, 1, 0, 0, 1, 1]
+    assert redrawn.said.count("differs in its starting weights, as it may without a seed") == 1
+    assert list((cpu.dir / "saved").iterdir()) == []

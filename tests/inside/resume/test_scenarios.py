@@ -1,0 +1,91 @@
+"""Each scenario of jobs/fits.py and jobs/loops.py, stopped and run again, ends as it does under plain Python."""
+
+import signal
+from typing import NamedTuple
+
+import pytest
+
+from tests.inside.resume.support import stopped_and_resumed
+
+
+class Expected(NamedTuple):
+    # The stopped run's status.
+    status: int = -signal.SIGTERM
+    # The one warning of the second run, if it has any.
+    warning: str = ""
+    repeats_steps: bool = False
+    # The most rows that the second run may decode: those that it trains on, and two batches.
+    decodes: int = 0
+
+
+FITS_IN_CI = {
+    "arrays_with_validation": Expected(),
+    "decoded_before_the_shuffle": Expected(decodes=18 + 16),
+    "own_strategy": Expected(),
+    "text_and_outside_variables": Expected(),
+    "callbacks_with_state": Expected(warning="Keeper.lock cannot be saved"),
+    "handler_that_ends_the_fit_after_its_epoch": Expected(status=0),
+}
+OTHER_FITS = {
+    "last_step_of_an_epoch": Expected(status=-signal.SIGUSR2),
+    "last_step_of_the_fit": Expected(),
+    "several_steps_in_a_call": Expected(),
+    "decoded_in_the_first_epoch": Expected(decodes=48 + 8),
+    "decoded_by_the_batch": Expected(decodes=18 + 16),
+    "decoded_and_repeated": Expected(decodes=8 + 32),
+    "unknown_length_with_a_cache": Expected(),
+    "random_augmentation": Expected(),
+    "generator": Expected(),
+    "sequence_beside_a_callback_that_draws": Expected(),
+    "eager": Expected(),
+    "dropout": Expected(),
+    "older_optimizer_with_a_plateau": Expected(),
+    "callback_that_changes_a_variable_outside": Expected(warning="a callback changes `history`"),
+    "long_validation": Expected(),
+    "in_a_thread": Expected(),
+    "handler_that_exits": Expected(status=0),
+    "handler_that_ends_the_fit_at_once": Expected(status=0),
+    "step_that_hangs": Expected(repeats_steps=True),
+    "more_epochs_after_the_best_weights_were_put_back": Expected(status=0),
+    "stopped_early_in_mid_epoch_and_then_another_fit": Expected(),
+    "own_backup": Expected(status=1),
+}
+LOOPS = {
+    "loop_over_a_dataset": Expected(),
+    "loop_over_a_generator_with_an_unbuilt_model": Expected(repeats_steps=True),
+    "finished_loop_whose_last_values_are_used": Expected(),
+    "finished_loop_with_a_running_total": Expected(warning="does not save `total`"),
+    "loop_that_ends_with_a_break": Expected(),
+    "loop_without_steps": Expected(status=0, warning="write `for step in tflaunch.steps("),
+}
+
+
+def check(machine, script, expectations, env=None):
+    for name, (plain, stopped, resumed) in stopped_and_resumed(machine, script, expectations, env).items():
+        expected, story = expectations[name], f"{name}\n{plain.said}{stopped.said}{resumed.said}"
+        assert (plain.status, stopped.status, resumed.status) == (0, expected.status, 0), story
+        assert resumed.result == plain.result, story
+        if expected.repeats_steps:
+            assert len(resumed.steps) < len(plain.steps), story
+        else:
+            assert stopped.steps + resumed.steps == plain.steps, story
+        assert resumed.decoded <= expected.decodes, story
+        assert expected.warning in resumed.said, story
+        assert expected.warning or "tflaunch: warning" not in resumed.said, story
+
+
+@pytest.mark.slow
+@pytest.mark.versions(keras3=True)
+def test_fits(machine):
+    check(machine, "fits.py", FITS_IN_CI)
+
+
+@pytest.mark.full
+def test_other_fits(machine):
+    check(machine, "fits.py", OTHER_FITS)
+
+
+@pytest.mark.slow
+@pytest.mark.versions(keras3=True)
+def test_hand_written_loops(machine):
+    check(machine, "loops.py", LOOPS)

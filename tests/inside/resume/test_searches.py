@@ -1,0 +1,39 @@
+"""Real searches and k-fold loops, stopped at random moments, give each trial the uninterrupted run's score."""
+
+import random
+import signal
+import time
+
+import pytest
+
+from tests.inside.resume.support import JOBS, SAVING, learnt
+
+KINDS = ("tuner", "optuna_in_memory", "optuna_in_a_file", "folds_of_arrays", "folds_of_a_dataset")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "stops"),
+    [("tuner", 1), ("optuna_in_memory", 1), *(pytest.param(each, 3, marks=pytest.mark.full) for each in KINDS)],
+)
+def test_each_trial_gets_its_own_score(machine, kind, stops):
+    job = [JOBS / "searches.py", kind]
+    plain = machine(None).run("python", *job)
+    cpu, chance, total, trained = machine(None), random.Random(kind), plain.stdout.count("step\n"), 0
+    numbers = [signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1][:stops]
+    for number in numbers:
+        with (cpu.dir / "errors").open("w+") as errors:
+            search = cpu.start(*SAVING, *job, stderr=errors)
+            # The first stop comes after the first trial, so that there is a finished fit to take for another.
+            for _ in range(chance.randint(1, 8) + (0 if trained else total // 3)):
+                assert search.stdout.readline() == "step\n", (cpu.dir / "errors").read_text()
+                trained += 1
+            time.sleep(chance.uniform(0, 0.02))
+            search.send_signal(number)
+            trained += search.stdout.read().count("step\n")
+            assert search.wait(60) != 0
+    finished = cpu.tflaunch(*SAVING, *job)
+    assert learnt(finished) == learnt(plain)
+    # A kill loses the epoch in progress, and the one before it if that is still being written.
+    assert total <= trained + finished.stdout.count("step\n") <= total + 10 * (signal.SIGKILL in numbers)
+    assert list((cpu.dir / "saved").iterdir()) == []
