@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import image, launch, sweep, training
+from benchmarks import checkpoints, image, launch, sweep, training
 
 BENCHMARKS = {
     "start": launch.start,
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "cache": launch.cache,
     "sweep": sweep.sweep,
     "mirrored": training.mirrored,
+    "save": checkpoints.save,
 }
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)

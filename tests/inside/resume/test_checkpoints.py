@@ -1,15 +1,21 @@
 """The checkpoint folder: stored versions, damaged files, and what is removed when."""
 
 import json
+import platform
 import shutil
 import zipfile
 
 import pytest
 
-from tests.inside.resume.support import JOB, SAVING, learnt, steps
+from tests.inside.resume.support import JOB, JOBS, SAVING, learnt, steps
 from tests.support import ROOT
+from tests.versions.matrix import NEWEST
 
 VERSION_1 = ROOT / "tests/stored/checkpoints-v1"
+# Made by jobs/trials.py with STOP set.
+VERSION_1_OF_A_LOOP = ROOT / "tests/stored/checkpoints-v1-of-a-loop"
+# Made by resumable.py with `--stop-at "second 1 2"`, on these releases of Python, TensorFlow and Keras.
+VERSION_2, VERSION_2_RELEASES = ROOT / "tests/stored/checkpoints-v2", (("3", "11"), "2.22.0", "3.16.0")
 
 
 def stored(machine):
@@ -23,6 +29,40 @@ def test_version_1_checkpoints_resume_and_are_kept_until_the_job_exits_0(cpu, un
     # The stored epochs were computed on another processor.
     assert learnt(finished, 5)["second"]["loss"] == pytest.approx(uninterrupted["second"]["loss"], abs=1e-4)
     assert sorted(stored(cpu)) == ["fit-0.ckpt", "fit-1.ckpt"]
+
+
+@pytest.mark.slow
+def test_version_2_checkpoints_resume(cpu, uninterrupted):
+    shutil.copytree(VERSION_2, cpu.dir / "saved")
+    finished = cpu.tflaunch(*SAVING, JOB)
+    assert learnt(finished)["second"]["loss"] == pytest.approx(uninterrupted["second"]["loss"], abs=1e-4)
+    if (platform.python_version_tuple()[:2], NEWEST.tensorflow, NEWEST.keras) == VERSION_2_RELEASES:
+        assert steps(finished.stdout)[0] == "second 1 3", finished.stderr
+    else:  # Other releases may trace another graph.
+        assert steps(finished.stdout)[0] == "second 1 3" or "is kept: it differs in" in finished.stderr
+
+
+def losses(machine):
+    return [path.read_text() for path in sorted(machine.dir.glob("loss-*"))]
+
+
+@pytest.mark.slow
+def test_trials_that_the_rerun_leaves_out_lend_their_model_to_no_other(cpu):
+    assert cpu.tflaunch(*SAVING, JOBS / "trials.py", env={"STOP": "1"}).returncode == 143
+    finished = cpu.tflaunch(*SAVING, JOBS / "trials.py", "skip")
+    assert (losses(cpu), "epoch 1 1" in finished.stdout, stored(cpu)) == (["0.832", "0.716", "2.909"], False, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skips", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_a_loops_finished_version_1_checkpoints_are_kept_and_trained_again(cpu, skips):
+    shutil.copytree(VERSION_1_OF_A_LOOP, cpu.dir / "saved")
+    finished_trial = stored(cpu)["fit-0.ckpt"]
+    cpu.write("loss-0", "0.832" if skips else "")
+    finished = cpu.tflaunch(*SAVING, JOBS / "trials.py", *["skip"] * skips)
+    assert (losses(cpu), stored(cpu)["fit-0.ckpt"]) == (["0.832", "0.716", "2.909"], finished_trial)
+    assert "does not tell which turn of this loop it is from" in finished.stderr
+    assert ("epoch 1 0" in finished.stdout) == skips
 
 
 @pytest.mark.slow

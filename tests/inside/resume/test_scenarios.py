@@ -14,6 +14,7 @@ class Expected(NamedTuple):
     # The one warning of the second run, if it has any.
     warning: str = ""
     repeats_steps: bool = False
+    is_exact: bool = True
     # The most rows that the second run may decode: those that it trains on, and two batches.
     decodes: int = 0
 
@@ -60,32 +61,53 @@ LOOPS = {
 }
 
 
-def check(machine, script, expectations, env=None):
-    for name, (plain, stopped, resumed) in stopped_and_resumed(machine, script, expectations, env).items():
-        expected, story = expectations[name], f"{name}\n{plain.said}{stopped.said}{resumed.said}"
-        assert (plain.status, stopped.status, resumed.status) == (0, expected.status, 0), story
-        assert resumed.result == plain.result, story
-        if expected.repeats_steps:
-            assert len(resumed.steps) < len(plain.steps), story
-        else:
-            assert stopped.steps + resumed.steps == plain.steps, story
-        assert resumed.decoded <= expected.decodes, story
-        assert expected.warning in resumed.said, story
-        assert expected.warning or "tflaunch: warning" not in resumed.said, story
+def compare(expected, plain, stopped, resumed):
+    story = plain.said + stopped.said + resumed.said
+    assert (plain.status, stopped.status, resumed.status) == (0, expected.status, 0), story
+    assert (resumed.result == plain.result) == expected.is_exact, story
+    if expected.repeats_steps:
+        assert len(resumed.steps) < len(plain.steps), story
+    else:
+        assert stopped.steps + resumed.steps == plain.steps, story
+    assert resumed.decoded <= expected.decodes, story
+    assert expected.warning in resumed.said, story
+    assert expected.warning or "tflaunch: warning" not in resumed.said, story
+
+
+@pytest.fixture
+def check(machine, subtests):
+    def check(script, expectations, env=None):
+        for name, runs in stopped_and_resumed(machine, script, expectations, env).items():
+            with subtests.test(name):
+                compare(expectations[name], *runs)
+
+    return check
 
 
 @pytest.mark.slow
-@pytest.mark.versions(keras3=True)
-def test_fits(machine):
-    check(machine, "fits.py", FITS_IN_CI)
+@pytest.mark.versions
+def test_fits(check):
+    check("fits.py", FITS_IN_CI)
 
 
 @pytest.mark.full
-def test_other_fits(machine):
-    check(machine, "fits.py", OTHER_FITS)
+def test_other_fits(check):
+    check("fits.py", OTHER_FITS)
 
 
 @pytest.mark.slow
-@pytest.mark.versions(keras3=True)
-def test_hand_written_loops(machine):
-    check(machine, "loops.py", LOOPS)
+@pytest.mark.parametrize(
+    "names",
+    [["arrays_with_validation"], pytest.param([*FITS_IN_CI, *OTHER_FITS], marks=pytest.mark.full)],
+    ids=["one", "all"],
+)
+def test_fits_on_tf_keras(check, names):
+    # Keras 2's dropout keeps its state inside TensorFlow.
+    expected = FITS_IN_CI | OTHER_FITS | {"dropout": Expected(warning="draws from tf.random", is_exact=False)}
+    check("fits.py", {name: expected[name] for name in names}, {"TF_USE_LEGACY_KERAS": "1"})
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_hand_written_loops(check):
+    check("loops.py", LOOPS)

@@ -49,6 +49,63 @@ def test_all_workers_save_when_one_is_signalled_and_other_devices_can_go_on(mach
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("status", [0, pytest.param(99, marks=pytest.mark.full)])
+def test_a_fit_that_the_script_ends_on_a_schedulers_warning_has_not_finished(cpu, status):
+    script = """
+        import os, signal, sys, time, keras, numpy as np
+        warned = []
+        signal.signal(signal.SIGUSR1, lambda *_: warned.append(True))
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+
+        def end_if_warned(epoch, logs):
+            print(epoch)
+            if epoch == 1:
+                os.kill(os.getppid(), signal.SIGUSR1)
+                while not warned:
+                    time.sleep(0.01)
+                model.stop_training = True
+
+        ending = keras.callbacks.LambdaCallback(on_epoch_end=end_if_warned)
+        model.fit(np.ones((4, 1)), np.ones((4, 1)), epochs=4, verbose=0, callbacks=[ending])
+        sys.exit(int(sys.argv[1]))
+    """
+    warned = cpu.tflaunch(*SAVING, cpu.write("job.py", script), status)
+    assert (warned.returncode, warned.stdout.split()) == (status, ["0", "1"])
+    assert cpu.tflaunch(*SAVING, "job.py", 0).stdout.split() == ["2", "3"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "settings", [["workers=2"], ["runtime.cpu_devices=2", "scope=script"]], ids=["workers", "scope"]
+)
+def test_a_dataset_that_is_decoded_resumes_on_several_replicas(machine, settings):
+    script = """
+        import json, os, signal, keras, numpy as np, tensorflow as tf, tflaunch
+        keras.utils.set_random_seed(0)
+        x = np.random.normal(size=(40, 3)).astype("float32")
+        dataset = tf.data.Dataset.from_tensor_slices(x).shuffle(40).map(lambda row: (row, tf.sin(row[:1]))).batch(8)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+
+        def step(batch, logs):
+            print("first", int(model.optimizer.iterations.numpy()), flush=True)
+            if model.optimizer.iterations.numpy() == int(os.environ["STOP_AT"]) and tflaunch.is_chief():
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        watch = keras.callbacks.LambdaCallback(on_train_batch_end=step)
+        print(json.dumps(model.fit(dataset, epochs=3, verbose=0, shuffle=False, callbacks=[watch]).history))
+    """
+    cpu = machine(None)
+    job = [*(word for each in settings for word in ("--set", each)), cpu.write("job.py", script)]
+    expected = cpu.tflaunch("run", *job, env={"STOP_AT": 0})
+    stopped, finished = (cpu.tflaunch(*SAVING, *job, env={"STOP_AT": 8}) for _ in range(2))
+    assert len(steps(stopped.stdout)) == 8, stopped.stderr
+    assert steps(stopped.stdout) + steps(finished.stdout) == steps(expected.stdout), finished.stderr
+    assert learnt(finished) == learnt(expected)
+
+
+@pytest.mark.slow
 def test_a_trainer_under_a_shell_gets_to_save(cpu):
     job = cpu.start(*SAVING, "--", "sh", "-c", f"python {JOB} --epochs 10000; echo not reached")
     assert "second 0 1\n" in job.stdout

@@ -244,7 +244,7 @@ class Digest:
                 self.add_drawn((name, value), name in changed)
 
     def _add_object(self, thing: Any) -> None:
-        kind = type(thing)
+        kind: Any = type(thing)
         own = dict(getattr(thing, "__dict__", {}))
         own.update({name: getattr(thing, name, None) for base in kind.__mro__ for name in _slots(base)})
         if hasattr(thing, "python_function"):
@@ -280,7 +280,7 @@ class Digest:
                 self.add((name, value))
 
     def _add_inner_parts(self, thing: object, own: dict[str, object]) -> None:
-        kind = type(thing)
+        kind: Any = type(thing)
         self.add(kind)
         is_library = not code.is_users(kind)
         if self._library_depth < DEEPEST_LIBRARY_OBJECT:

@@ -65,7 +65,7 @@ class FitState:
     def noting_logs(self, epoch: int) -> Iterator[None]:
         """Around `on_epoch_end`. An epoch need not have every metric, as with validation_freq."""
         kind = self._adapter.keras.callbacks.History
-        history = next((each.history for each in self._callback_list.callbacks if isinstance(each, kind)), {})
+        history = next(each.history for each in self._callback_list.callbacks if isinstance(each, kind))
         before = {name: len(values) for name, values in history.items()}
         yield
         logs = {name: values[-1] for name, values in history.items() if len(values) > before.get(name, 0)}

@@ -100,6 +100,6 @@ def _contents_of_table(handle: Any, placeholder: Any) -> object:
         if user.type == "LookupTableFindV2":
             types = {"Tkeys": user.get_attr("Tin"), "Tvalues": user.get_attr("Tout")}
             keys, values = (part.numpy() for part in tf.raw_ops.LookupTableExportV2(table_handle=handle, **types))
-            order = np.argsort(keys.reshape(len(keys), -1)[:, 0]) if len(keys) else []
+            order: Any = np.argsort(keys.reshape(len(keys), -1)[:, 0]) if len(keys) else []
             return keys[order], values[order]
     return None

@@ -90,7 +90,9 @@ class FitIdentity(Identity):
         self.required["its optimizer"] = Digest([(type(each), config_of(each)) for each in adapter.optimizers()]).fixed
         initializers = adapter.held_by_layers(adapter.keras.initializers.Initializer)
         self.required["its initializers"] = Digest(initializers).fixed
-        steering, stopping, watching = [], [], []
+        steering = []
+        stopping: list[str] = []
+        watching: list[str] = []
         for callback in callbacks:
             if not isinstance(callback, (kinds.History, kinds.ProgbarLogger)):
                 digest = Digest(callback, settings_only=True)
@@ -133,7 +135,7 @@ class FitIdentity(Identity):
         model, layers = self._adapter.model, list(self._adapter.layers())
         numbers = {layer.name: number for number, layer in enumerate(layers)}
         compiled = [getattr(model, name, None) for name in ("loss", "loss_weights")]
-        weights = getattr(model, "get_compile_config", dict)() or {}
+        weights: dict[str, object] = getattr(model, "get_compile_config", dict)() or {}
         own = [{name: each for name, each in vars(model).items() if isinstance(each, (int, float)) and name[0] != "_"}]
         own[0].pop("stop_training", None)
         parts = [type(model), config_of(model, numbers), *layers[1:], *compiled, weights.get("loss_weights"), *own]

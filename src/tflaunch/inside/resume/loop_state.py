@@ -41,7 +41,7 @@ class _Finder(Digest):
         before = self._in_input
         is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
         if _has_variables(value):
-            found = self.owners
+            found: list[Any] | None = self.owners
         else:
             found = self.iterators if is_iterator else self.generators if isinstance(value, GENERATORS) else None
         if found is not None and not before and not any(value is each for each in found):

@@ -85,7 +85,7 @@ class Resumer:
         if not (way := skip or skipping.way_to_skip(dataset)):
             return dataset
 
-        def new_iterator() -> DatasetIterator:
+        def new_iterator() -> Any:
             if self._first_shapes and not self._is_decided:
                 # To read the first batch would settle this iterator's order. The trace needs only its shapes.
                 spec, zeros = dataset.element_spec, position.zeros(dataset.element_spec, self._first_shapes)
@@ -288,7 +288,7 @@ class Resumer:
     def _claim(self, is_built: bool) -> tuple[str, bool]:
         resumes = self.claim.take_match() or bool(self.released and self.released.take_match(is_built))
         if not resumes:
-            self.claim.take_new(self.released and self.released.reason)
+            self.claim.take_new(self.released.reason if self.released else None)
         return self.claim.name, resumes
 
     def _build_untraced(self, function: StepFunction, iterator: DatasetIterator | None, batch: Batch | None) -> None:

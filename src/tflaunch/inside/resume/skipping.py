@@ -52,7 +52,7 @@ def with_iterators_from(make: Callable[[], DatasetIterator], dataset: Dataset) -
 
 
 def _again(stage: Dataset) -> Any:
-    @tf.autograph.experimental.do_not_convert  # type: ignore[misc]
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def run(*element: Nest) -> Nest:
         return tf.nest.pack_sequence_as(stage.element_spec, datasets.map_function(stage)(*tf.nest.flatten(element)))
 

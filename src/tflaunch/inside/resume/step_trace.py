@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tflaunch.inside.compat import checkpoints as compat
 from tflaunch.inside.compat.model import Mode, ModelAdapter
-from tflaunch.inside.compat.protocols import Nest, Variable
+from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.job import Job
 from tflaunch.inside.replicas import tracing
 from tflaunch.inside.replicas.batches import Batch
@@ -21,7 +21,7 @@ from tflaunch.inside.resume.identity import StepDigest
 
 class StepTrace(NamedTuple):
     digest: Digest
-    variables: list[Variable]
+    variables: list[Any]
     draws_without_variables: bool
 
 

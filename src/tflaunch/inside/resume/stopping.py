@@ -94,7 +94,8 @@ def prepare(job: Job) -> None:
 
 def script_was_signalled(job: Job) -> bool:
     """Whether a handler of the script's may have been told to end training."""
-    handlers = {number: signal.getsignal(number) for number in (*SIGNALS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)}
+    numbers: list[int] = [*SIGNALS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
+    handlers = {number: signal.getsignal(number) for number in numbers}
     signals = job.state(_Signals)
     handlers.update({number: was for number, was in signals.previous.items() if handlers[number] == signals.handle})
     has_own = any(callable(each) and each is not signal.default_int_handler for each in handlers.values())
