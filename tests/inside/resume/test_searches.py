@@ -19,6 +19,7 @@ KINDS = ("tuner", "optuna_in_memory", "optuna_in_a_file", "folds_of_arrays", "fo
 def test_each_trial_gets_its_own_score(machine, kind, stops):
     job = [JOBS / "searches.py", kind]
     plain = machine(None).run("python", *job)
+    assert plain.returncode == 0, plain.stderr
     cpu, chance, total, trained = machine(None), random.Random(kind), plain.stdout.count("step\n"), 0
     numbers = [signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1][:stops]
     for number in numbers:
@@ -35,5 +36,7 @@ def test_each_trial_gets_its_own_score(machine, kind, stops):
     finished = cpu.tflaunch(*SAVING, *job)
     assert learnt(finished) == learnt(plain)
     # A kill loses the epoch in progress, and the one before it if that is still being written.
-    assert total <= trained + finished.stdout.count("step\n") <= total + 10 * (signal.SIGKILL in numbers)
+    # A pruned trial does the four steps of its last epoch again.
+    repeats = 10 * (signal.SIGKILL in numbers) + 4 * stops * plain.stdout.count("PRUNED")
+    assert total <= trained + finished.stdout.count("step\n") <= total + repeats
     assert list((cpu.dir / "saved").iterdir()) == []

@@ -39,6 +39,7 @@ def tuner():
     search = keras_tuner.RandomSearch(
         lambda hp: build(hp.Float("dropout", 0, 0.8)), "val_loss", max_trials=4, seed=1, directory="tuner"
     )
+    search._configure_tensorboard_dir = lambda *_: None  # It imports TensorBoard, which TensorFlow no longer brings.
     search.search(**ARRAYS, batch_size=8, **options())
     trials = sorted(search.oracle.trials.items())
     kept = [search.load_model(trial).evaluate(X, Y, verbose=0) for _, trial in trials]
@@ -65,7 +66,7 @@ def optuna_in_memory():
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=1), pruner=pruner)
     study.optimize(objective, n_trials=5)
     assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED"}
-    return [[trial.params, trial.value, trial.intermediate_values] for trial in study.trials]
+    return [[trial.params, trial.state.name, trial.value, trial.intermediate_values] for trial in study.trials]
 
 
 def optuna_in_a_file():
