@@ -40,6 +40,8 @@ OTHER_FITS = {
     "sequence_beside_a_callback_that_draws": Expected(),
     "eager": Expected(),
     "dropout": Expected(),
+    "dropout_with_a_generator": Expected(),
+    "text_in_mixed_precision": Expected(),
     "older_optimizer_with_a_plateau": Expected(),
     "callback_that_changes_a_variable_outside": Expected(warning="a callback changes `history`"),
     "long_validation": Expected(),

@@ -100,9 +100,14 @@ def passes_through(dataset: object) -> bool:
     return kind_of(dataset) in _PASS_THROUGH
 
 
-def keeps_one_iterator(keras: Any) -> bool:
-    """Keras 2 reads all epochs of arrays from one iterator."""
+def is_keras2(keras: Any) -> bool:
     return release_of(keras.__version__) < (3,)
+
+
+def keras2_weights(layers: Iterable[Any]) -> list[Any]:
+    """`model.weights` fails before the model is built, lists vocabularies too, and changes order if layers freeze."""
+    weights = (each for layer in layers for each in (*layer._trainable_weights, *layer._non_trainable_weights))
+    return [weight for weight in weights if isinstance(weight, sys.modules["tensorflow"].Variable)]
 
 
 def finish_callbacks(callback_list: Any) -> None:

@@ -60,9 +60,8 @@ class Resumer:
         self.epochs = arguments["epochs"]
         self.identity = FitIdentity(adapter, arguments)
         self.claim = Claim(job, self.identity, self.epochs)
-        self.released = (
-            ReleasedRule(self.claim, adapter, arguments) if is_chief(job) and self.claim.unclaimed(1) else None
-        )
+        has_version_1 = is_chief(job) and not compat.is_keras2(adapter.keras) and self.claim.unclaimed(1)
+        self.released = ReleasedRule(self.claim, adapter, arguments) if has_version_1 else None
         self.from_python = position.is_python_stream(adapter, arguments["x"]) or self.identity.input.runs_python
         self.saver: Saver | None = None
         self.saved: dict[str, Any] | None = None
@@ -329,7 +328,7 @@ class Resumer:
     def _begin_replay(self, saved: dict[str, Any], path: object, draws_unsaved: bool) -> None:
         self.replaying, self.was_finished = True, self._is_finished(saved)
         x, runs_on = self.arguments["x"], self.arguments["steps_per_epoch"] is not None
-        keeps_iterator = runs_on or compat.keeps_one_iterator(self.adapter.keras)
+        keeps_iterator = runs_on or compat.is_keras2(self.adapter.keras)  # That reads all epochs from one iterator.
         self.rereader = position.Rereader(self.job, self.adapter, keeps_iterator or position.is_stream(self.adapter, x))
         done = f"had done {saved['epoch']} of {self.epochs} epochs"
         done += f" and {saved['step'] * self._each} step(s)" if saved["step"] else ""

@@ -24,7 +24,12 @@ def variables_of(adapter: ModelAdapter) -> list[Variable]:
         *checkpoints.keras2_generators(adapter.layers()),
         *(value for value in settings if isinstance(value, tf.Variable)),
     ]
-    return without(adapter, [*adapter.training_variables(), *held], metrics_of(adapter))
+    if checkpoints.is_keras2(adapter.keras):
+        of_optimizers = (variable for each in adapter.optimizers() for variable in adapter.variables_of(each))
+        trained = [*checkpoints.keras2_weights(adapter.layers()), *of_optimizers]
+    else:
+        trained = adapter.training_variables()
+    return without(adapter, [*trained, *held], metrics_of(adapter))
 
 
 def metrics_of(adapter: ModelAdapter) -> list[Variable]:
@@ -35,7 +40,7 @@ def without(adapter: ModelAdapter, variables: Iterable[Variable], others: Iterab
     """Each of `variables` once, unless it is among `others`. A Keras variable is the same as its storage."""
 
     def key(variable: Any) -> int:
-        storage = variable if isinstance(variable, tf.Variable) else adapter.storage(variable)
+        storage: Any = adapter.storage(variable)
         return id(variable if storage is None else getattr(storage, "values", [storage])[0])
 
     seen, kept = set(map(key, others)), []

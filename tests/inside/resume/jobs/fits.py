@@ -117,6 +117,21 @@ def dropout():
 
 
 @scenario
+def dropout_with_a_generator():
+    if not hasattr(keras, "ops"):
+        keras.backend.experimental.enable_tf_random_generator()
+    return dropout()
+
+
+@scenario
+def text_in_mixed_precision():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    words = keras.layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=2)
+    model = net(keras.Input((1,), dtype="string"), words, keras.layers.Embedding(4, 2), keras.layers.Flatten())
+    return fit(model, tf.data.Dataset.from_tensor_slices(([["a b"], ["b c"]] * 21, Y)).batch(8))
+
+
+@scenario
 def own_strategy():
     processor = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(processor, [tf.config.LogicalDeviceConfiguration()] * 2)
