@@ -8,3 +8,5 @@ CHECKPOINTS = "fit-*.ckpt"
 DONE_SUFFIX = ".done"
 # The launcher got a signal that may ask the script to stop.
 STOP_MARK = "stopping"
+# With a checksum of the path: a fit of this run saves its model there.
+MODEL_FILE_PREFIX = "model-"

@@ -19,6 +19,7 @@ OTHERS = {
     "frozen_layer": "its training step",
     "sample_weights": "its input",
     "validation_data": "its validation data",
+    "setting_of_a_test_step": "its test_step",
     "fold_of_a_dataset": "its input",
     "contents_of_a_file": "its input",
     "later_batch_of_a_generator": "its input",

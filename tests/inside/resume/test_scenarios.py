@@ -24,6 +24,7 @@ FITS_IN_CI = {
     "decoded_before_the_shuffle": Expected(decodes=18 + 16),
     "own_strategy": Expected(),
     "text_and_outside_variables": Expected(),
+    "folds_that_load_their_best_weights_from_one_file": Expected(),
     "callbacks_with_state": Expected(warning="Keeper.lock cannot be saved"),
     "handler_that_ends_the_fit_after_its_epoch": Expected(status=0),
 }

@@ -39,7 +39,7 @@ BY_REPR = (enum.Enum, range, slice, np.dtype, tf.DType, tf.TensorShape, tf.TypeS
 UNCOMPARED_KEYS = ("name", "shared_object_id", "jit_compile")
 # The name of a file or of a run, which may have the time or a job's number in it.
 PLACE = re.compile(r"/|\d{4}")
-PLACE_ATTRIBUTE = re.compile(r"dir|path|file|folder|^_?verbose$")
+PLACE_ATTRIBUTE = re.compile(r"dir(ectory)?(_|$)|path|file|folder|^_?verbose$")
 
 
 class Digest:
@@ -101,7 +101,7 @@ class Digest:
         if isinstance(value, (str, os.PathLike)):
             if not self._settings_only:
                 self.write(os.fspath(value))
-                self.add_drawn(_sample_of(value))  # It may be a log or a cache.
+                self.add_drawn(sample_of(value))  # It may be a log or a cache.
             elif isinstance(value, str) and not PLACE.search(value):
                 self.write(value)
         elif not clocks.is_reading(value):
@@ -171,7 +171,7 @@ class Digest:
                 self._sums[self._drawn].update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
             elif all(isinstance(item, SCALARS) for item in chunk.flat):
                 items = chunk.reshape(-1).tolist()
-                self.write(items, [_sample_of(item) for item in items[:: len(items) // SAMPLED_FILES + 1]])
+                self.write(items, [sample_of(item) for item in items[:: len(items) // SAMPLED_FILES + 1]])
             else:
                 self._add_items(chunk.flat)
 
@@ -364,7 +364,7 @@ def _changed_by(kind: type) -> frozenset[str]:
     return frozenset().union(*(code.usage_of(method.__code__).changed for method in later))
 
 
-def _sample_of(path: Any) -> bytes | None:
+def sample_of(path: Any) -> bytes | None:
     """The size and both ends of the file that this may name."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(path, (str, bytes, os.PathLike)) and stat.S_ISREG((status := os.stat(path)).st_mode):

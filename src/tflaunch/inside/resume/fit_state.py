@@ -19,6 +19,7 @@ from tflaunch.inside.resume import format as checkpoint
 from tflaunch.inside.resume import state, version1
 from tflaunch.inside.resume.callbacks import CallbackStates
 from tflaunch.inside.resume.identity import Identity
+from tflaunch.inside.resume.model_files import ModelFiles
 
 LARGE_BYTES = 1 << 20
 
@@ -33,6 +34,7 @@ class FitState:
         self._identity = identity
         self._epochs = epochs
         self.callbacks = CallbackStates(job, adapter, callbacks.callbacks)
+        self._files = ModelFiles(job, adapter, callbacks.callbacks)
         # The step's variables that neither the model nor its metrics have.
         self.outside: list[Variable] = []
         # The epoch in progress, the calls of the step function in it, and those in each earlier one.
@@ -100,6 +102,7 @@ class FitState:
             "random": state.random_state(self._adapter),
             "draws": dict(self.draws),
             "callbacks": self.callbacks.capture(),
+            "files": self._files.capture(finished=False),
         }
 
     def finished(self, last_epoch: dict[str, Any]) -> dict[str, Any]:
@@ -115,7 +118,7 @@ class FitState:
             "random": state.random_state(self._adapter),
             "callbacks": self.callbacks.capture(finished=True),
         }
-        return {**last_epoch, "finished": True, "final": final}
+        return {**last_epoch, "finished": True, "final": final, "files": self._files.capture(finished=True)}
 
     def hold(self) -> Callable[[], None]:
         """Returns a function that undoes what validation changes. Nothing large is copied for that."""
@@ -147,6 +150,7 @@ class FitState:
             checkpoint.refuse(self._job, path, other)
         self._epoch, self._step, self._steps = saved["epoch"], saved["step"], dict(saved["steps"])
         self._cut_short, self.logs, self.draws = saved["cut_short"], saved.get("logs", {}), saved.get("draws", {})
+        self._files.restore(saved.get("files", []))
         self.epoch_logs = dict(saved.get("epoch_logs", {}))
         self.logs = tf.nest.map_structure(tf.convert_to_tensor, self.logs)
 

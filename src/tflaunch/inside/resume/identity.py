@@ -24,6 +24,7 @@ INPUT_ARGUMENTS = ("x", "y", "sample_weight")
 # What code calls or sets to change the course of training.
 STEERING_CALLS = ("assign", "set_value", "set_weights", "load_weights", "apply_gradients", "train_on_batch", "setattr")
 STEERED_ATTRIBUTES = ("learning_rate", "lr", "trainable")
+SAVES = ("save", "save_weights", "save_model")
 USES_OF_A_MODEL = ("model", "evaluate", "predict")
 MOST_COUNTERS = 50
 
@@ -69,6 +70,7 @@ class FitIdentity(Identity):
         self._is_steered = False
         # The variables outside the callbacks that these change, which are not saved.
         self.changed_by_callbacks: list[str] = []
+        self.has_own_saving_callback = False
         # The callbacks that tell Optuna each epoch's score, and use nothing of the model for that.
         self.reporters: list[Any] = []
         self._compared: set[int] = set()
@@ -79,6 +81,9 @@ class FitIdentity(Identity):
         self.required["its steps_per_execution"] = str(adapter.steps_per_execution())
         self.input = self.add("its input", Digest(*(arguments[name] for name in INPUT_ARGUMENTS)))
         self.validation = self.add("its validation data", Digest(arguments["validation_data"]))
+        self.drawn["its test_step"] = (
+            _method_digest(adapter.model, "test_step") if adapter.overrides("test_step") else ""
+        )
 
     def as_saved(self) -> dict[str, object]:
         return {name: vars(self)[name] for name in ("required", "drawn", "noted", "unknown", "counters")}
@@ -115,6 +120,7 @@ class FitIdentity(Identity):
     def _note_outside_state(self, callback: object, digest: Digest, mentioned: frozenset[str]) -> None:
         own = [id(value) for value in vars(callback).values() if isinstance(value, (list, dict, set))]
         self.changed_by_callbacks += [name for name, value in digest.changed_outside.items() if id(value) not in own]
+        self.has_own_saving_callback |= any(not usage.mentioned.isdisjoint(SAVES) for usage in digest.usages)
         if "should_prune" in mentioned and mentioned.isdisjoint(USES_OF_A_MODEL):
             self.reporters.append(callback)
         elif "should_prune" in mentioned:
@@ -163,6 +169,16 @@ class StepDigest(Digest):
 
 def checksum(plain: object) -> str:
     return hashlib.sha256(repr(plain).encode()).hexdigest()[:32]
+
+
+def _method_digest(owner: object, name: str) -> str:
+    """Of its code, and the owner's plain settings that this names."""
+    digest = Digest(getattr(type(owner), name))
+    mentioned = frozenset().union(*(usage.mentioned for usage in digest.usages))
+    settings = [
+        pair for pair in vars(owner).items() if pair[0] in mentioned and type(pair[1]) in (int, float, str, bool)
+    ]
+    return checksum([digest.fixed, settings])
 
 
 def _own_usages(callback: object, base: type) -> Iterator[code.Usage]:

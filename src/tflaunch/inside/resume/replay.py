@@ -343,6 +343,11 @@ class Resumer:
                 f"warning: a callback changes {names}, which is not saved and lacks the epochs that were done; "
                 "to have it saved, keep it in an attribute of the callback"
             )
+        if self.was_finished and self.identity.has_own_saving_callback:
+            self.job.notice(
+                "warning: a callback saves the model, but is not run for a fit that had finished; if the script loads "
+                "that file, give each fit a path of its own, or use ModelCheckpoint"
+            )
         self._held.pop("batch", None)
         if not self.was_finished:
             self._deliver_held("train")

@@ -90,6 +90,18 @@ def validation_data():
 
 
 @scenario
+def setting_of_a_test_step():
+    class Scored(keras.Sequential):
+        def test_step(self, data):
+            return {"score": tf.reduce_mean(self(data[0])) * self.scale}
+
+    model = Scored([keras.layers.Dense(1)])
+    model.scale = either(1.0, 2.0)
+    model.compile("sgd", "mse")
+    return train(model, validation_data=(X, Y))
+
+
+@scenario
 def constant_in_a_map():
     scale = either(1.0, 2.0)
     return train(data=rows().map(lambda x, y: (x * scale, y)).batch(21))

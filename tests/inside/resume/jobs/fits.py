@@ -255,6 +255,18 @@ def stopped_early_in_mid_epoch_and_then_another_fit():
 
 
 @scenario
+def folds_that_load_their_best_weights_from_one_file():
+    scores = []
+    for fold in range(2):
+        # The highest loss is the first epoch's, so the resumed fold does not write the file again.
+        best = keras.callbacks.ModelCheckpoint("best.weights.h5", "loss", 0, True, True, "max")
+        fit_arrays(model := net(), callbacks=[best], epochs=2, watch=Watch((1, 2) if fold else None))
+        model.load_weights("best.weights.h5")
+        scores.append(model.get_weights()[0].tolist())
+    return scores
+
+
+@scenario
 def own_backup():
     def crash(epoch, logs):
         if epoch == 2 and is_first_run():
