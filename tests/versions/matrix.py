@@ -5,7 +5,7 @@ The mark takes these options:
 
 - `sample=True`: CI runs the older releases too.
 - `gpus=True`: only builds with CUDA.
-- `keras3=True`: only releases whose `fit` is distributed and resumed.
+- `keras3=True`: only releases with Keras 3.
 - `every_keras=True`: also each release of Keras 3 that no environment has, in `make test-full`.
 - `newest=False`, `older=False`: not on those releases.
 """

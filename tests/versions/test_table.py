@@ -20,7 +20,7 @@ def row_for(release):
         "conda-forge" if environment and environment.from_conda else "pip",
         "yes" if release in (NEWEST, *older_releases(gpus=True)) else "not tested: a CPU build",
         "yes",
-        "yes" if release in (NEWEST, *older_releases(keras3=True)) else "no",
+        "yes",
     ]
     return f"| {' | '.join(cells)} |"
 

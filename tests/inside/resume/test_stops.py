@@ -77,7 +77,7 @@ def test_a_fit_that_the_script_ends_on_a_schedulers_warning_has_not_finished(cpu
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "settings", [["workers=2"], ["runtime.cpu_devices=2", "scope=script"]], ids=["workers", "scope"]
+    "settings", [["workers=2"], ["runtime.cpu_devices=2", "strategy.scope=script"]], ids=["workers", "scope"]
 )
 def test_a_dataset_that_is_decoded_resumes_on_several_replicas(machine, settings):
     script = """

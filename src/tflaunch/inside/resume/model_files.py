@@ -28,14 +28,14 @@ from tflaunch.protocol.ledger import MODEL_FILE_PREFIX
 # Such as {epoch:02d}.
 FIELD = re.compile(r"\{.*?\}")
 # One file, Keras 2's weights, and its SavedModel.
-ENDINGS = ("", ".index", ".data-*", "/**")
+ENDINGS = ("", ".index", ".data-*", "/*.pb", "/variables/*", "/assets/*")
 
 
 class ModelFiles:
     def __init__(self, job: Job, adapter: ModelAdapter, callbacks: Iterable[Any]) -> None:
         self._job = job
         savers = (each for each in callbacks if isinstance(each, adapter.keras.callbacks.ModelCheckpoint))
-        self._paths = [os.path.abspath(each.filepath) for each in savers if is_chief(job)]
+        self._paths = [os.path.join(os.getcwd(), each.filepath) for each in savers if is_chief(job)]
         self._shared = {path for path in self._paths if self._was_used_before(path)}
 
     def capture(self, *, finished: bool) -> list[dict[str, object]]:
@@ -57,7 +57,7 @@ class ModelFiles:
 
     def _capture(self, path: str, finished: bool) -> dict[str, object]:
         pattern = "*".join(map(glob.escape, FIELD.split(path)))
-        names = [name for each in ENDINGS for name in glob.glob(pattern + each, recursive=True) if os.path.isfile(name)]
+        names = [name for each in ENDINGS for name in glob.glob(pattern + each) if os.path.isfile(name)]
         if FIELD.search(path):  # A file for each epoch is too much to copy.
             return {"samples": {name: sample_of(name) for name in names}}
         read = {name[len(path) :]: functools.partial(_contents_of, name) for name in names}
