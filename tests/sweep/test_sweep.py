@@ -97,6 +97,7 @@ def test_gpus_of_other_programs_are_left_alone_unless_there_is_no_other(machine)
         prepare(m := machine(cards))
         finished = sweep(m)
         assert [trial[1] for trial in started(m)] == [gpu, gpu]
+        assert f"trial 1 (x=b) starts on GPU {gpu}\n" in finished.stderr
         assert finished.stderr.count("warning: GPU 0") == (gpu == "0")
 
 
