@@ -35,14 +35,15 @@ print(json.dumps(history))
 
 TRIAL = """
 import json, os, sys, time
-import keras, numpy as np
+import numpy as np
+from tensorflow import keras
 
 class Pause(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         self.epoch = epoch
 
     def on_train_batch_end(self, batch, logs=None):
-        time.sleep(0.2 if self.epoch >= 2 and os.path.exists("slow") else 0)
+        time.sleep(0.4 if self.epoch >= 2 and os.path.exists("slow") else 0)
 
 keras.utils.set_random_seed(0)
 x = np.random.normal(size=(64, 2)).astype("float32")
@@ -50,7 +51,7 @@ histories = []
 for epochs in (1, 4):
     model = keras.Sequential([keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(float(sys.argv[1])), "mse")
-    fit = model.fit(x, x[:, :1], batch_size=1, epochs=epochs, verbose=0, callbacks=[Pause()])
+    fit = model.fit(x, x[:, :1], batch_size=2, epochs=epochs, verbose=0, callbacks=[Pause()])
     histories.append(fit.history["loss"])
 json.dump(histories, open("histories.json", "w"))
 """
@@ -61,7 +62,7 @@ def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu, release)
     check_record(cpu, wait_is_known=not release.environment)
 
 
-@pytest.mark.parametrize("keras2", [False, True], ids=["keras3", "keras2"])
+@pytest.mark.parametrize("keras2", [False, pytest.param(True, marks=pytest.mark.full)], ids=["keras3", "keras2"])
 def test_the_record_is_the_same_on_two_replicas(cpu, keras2):
     cpu.write("devices.yaml", "runtime: {cpu_devices: 2}")
     cpu.env["TF_USE_LEGACY_KERAS"] = str(int(keras2))
@@ -87,7 +88,15 @@ def check_record(cpu, wait_is_known):
     return finished.stderr
 
 
-def test_a_stopped_trial_resumes_and_its_record_has_the_whole_curve(cpu):
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param("", id="keras3"),
+        pytest.param("runtime: {cpu_devices: 2}", id="replicas", marks=pytest.mark.full),
+    ],
+)
+def test_a_stopped_trial_resumes_and_its_record_has_the_whole_curve(cpu, spec):
+    cpu.write("devices.yaml", spec)
     cpu.write("t.py", TRIAL)
     cpu.write("slow", "")
     command = "sweep", "--name", "t", "--set", "checkpoint.dir=ck", "--over", "lr=0.001", "--json", "t.py", "{lr}"
