@@ -6,9 +6,9 @@ A script that takes an index from CUDA_VISIBLE_DEVICES to pynvml, or from pynvml
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_uint, c_void_p, cast, create_string_buffer
-from typing import Any
+from typing import Any, Callable
 
 from tflaunch.inside.compat.nvml import FIND_FUNCTION
 from tflaunch.inside.job import Job

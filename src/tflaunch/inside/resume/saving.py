@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from tflaunch.inside.cluster.agreeing import agree, is_chief
 from tflaunch.inside.job import Job

@@ -6,8 +6,7 @@ the place of one over the original, and every later epoch has the order that it 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow as tf
 
