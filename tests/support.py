@@ -42,11 +42,11 @@ def really_installed(library):
     return in_wheels or ctypes.util.find_library(library.removeprefix("lib").partition(".so")[0]) == library
 
 
-def xla_with_wheels():
+def xla_with_wheels(*flags):
     """The variable that has XLA compile with the wheel's ptxas, whatever toolkit this machine has."""
     wheel = Path(sysconfig.get_path("platlib"), "nvidia/cuda_nvcc")
     assert wheel.exists(), "install requirements/dev.lock"
-    return {"XLA_FLAGS": f"--xla_gpu_cuda_data_dir={wheel}"}
+    return {"XLA_FLAGS": " ".join([f"--xla_gpu_cuda_data_dir={wheel}", *flags])}
 
 
 class Machine:

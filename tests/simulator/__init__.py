@@ -31,7 +31,8 @@ not list. The options, each optional:
 
 It forgives what follows, so no test can show it: a context takes no memory; the CUDA runtime starts on any driver, and
 cuDNN on any card; MPS does not renumber cards; and the stand-in toolkit makes no /dev/nvidia* and ignores
-NVIDIA_REQUIRE_CUDA. `make test-driver` compares it with a real driver.
+NVIDIA_REQUIRE_CUDA. XLA's autotuner and CUDA graphs fail on it, and must be turned off.
+`make test-driver` compares it with a real driver.
 """
 
 import importlib.util

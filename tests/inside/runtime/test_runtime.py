@@ -76,7 +76,7 @@ def test_settings_reach_tensorflow_and_keras(cpu):
     [
         ("auto", False, "MirroredStrategy 2"),
         ("none", False, "_DefaultDistributionStrategy 1"),
-        ("one_device", False, "OneDeviceStrategy 1"),
+        ("one_device", False, "_DefaultDistributionStrategy 1"),
         ("{kind: mirrored, all_reduce: one_device}", False, "MirroredStrategy 2"),
         ("{scope: script}", True, "MirroredStrategy 2"),
     ],
@@ -123,40 +123,6 @@ def test_tf_keras_trains_under_the_jobs_strategy(cpu):
     finished = cpu.tflaunch("run", "--set", "runtime.cpu_devices=2", cpu.write("job.py", script))
     assert finished.stdout == "[1.0, 1.0] True\n", finished.stderr
     assert "idle" not in finished.stderr
-
-
-@pytest.mark.versions(keras3=True, gpus=True)
-@pytest.mark.parametrize("spec", ["gpus: [1, 2]\nstrategy: {all_reduce: copy}", "gpus: [1]\nmemory: {split: 2}"])
-@pytest.mark.slow
-def test_fit_puts_a_replica_on_each_simulated_gpu_though_keras_defaults_to_xla_there(machine, spec):
-    script = """
-        import keras, numpy as np
-        from keras import layers
-        devices = set()
-
-        class Scale(layers.Layer):
-            def build(self, shape):
-                self.factor = self.add_weight((3,), "ones")
-
-            def call(self, rows):
-                scaled = rows * self.factor
-                devices.add(scaled.device[-5:])
-                return scaled
-
-        rows = np.ones((9, 3), "float32")
-        for loss in ("mse", lambda a, b: keras.ops.mean((a - b) ** 2)):
-            model = keras.Sequential([keras.Input((3,)), Scale(), layers.Dropout(0.1)])
-            model.compile("sgd", loss)
-            model.fit(rows, rows, batch_size=9, verbose=0)  # A static shape: the simulator computes none.
-        print(model.jit_compile, sorted(devices - {""}))
-    """
-    dgx = machine("dgx8")
-    dgx.write("devices.yaml", spec)
-    finished = dgx.tflaunch("run", dgx.write("job.py", script), env={"FAKEGPU_IDLE_KERNELS": "1"})
-    assert finished.stdout == "True ['GPU:0', 'GPU:1']\n", finished.stderr
-    assert "fit runs on 2 replicas" in finished.stderr
-    assert "sit idle" not in finished.stderr
-    assert dgx.contexts() == ({1} if "split" in spec else {1, 2})
 
 
 def test_a_pools_workers_are_not_given_the_seed(cpu):

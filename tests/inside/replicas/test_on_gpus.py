@@ -1,0 +1,73 @@
+"""Where a fit puts its work on simulated GPUs. No kernel runs there, so the numbers are tested in test_corpus.py."""
+
+import re
+
+import pytest
+
+from tests.support import xla_with_wheels
+
+pytestmark = pytest.mark.slow
+
+# The simulator has no cuBLAS, and computes no shapes, so there is no Dense layer and every batch is full.
+MODEL = """
+import keras, numpy as np
+devices = set()
+
+class Scale(keras.layers.Layer):
+    def build(self, shape):
+        self.factor = self.add_weight((3,), "ones")
+
+    def call(self, rows):
+        scaled = rows * self.factor
+        devices.add(scaled.device[-5:])
+        return scaled
+
+def fit(*layers, loss="mse", **compiled):
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.compile("sgd", loss, **compiled)
+    model.fit(np.ones((10, 3), "float32"), np.ones((10, 3), "float32"), batch_size=10, verbose=0)
+    return model
+"""
+
+
+def run(dgx, spec, script):
+    flags = ("--xla_gpu_autotune_level=0", "--xla_gpu_enable_command_buffer=", f"--xla_dump_to={dgx.dir}/xla")
+    dgx.write("devices.yaml", spec)
+    environ = {"FAKEGPU_IDLE_KERNELS": "1", **xla_with_wheels(*flags)}
+    finished = dgx.tflaunch("run", dgx.write("job.py", MODEL + script), env=environ, timeout=400)
+    assert (finished.returncode, "fit runs on 2 replicas" in finished.stderr) == (0, True), finished.stderr
+    assert not re.search("sit idle|without XLA|runs on one device", finished.stderr), finished.stderr
+    return finished
+
+
+@pytest.mark.parametrize(
+    ("spec", "cards", "uses_nccl"),
+    [
+        ("gpus: [1, 2]", {1, 2}, True),
+        ("gpus: [1, 2]\nworkers: 2\nstrategy: {all_reduce: nccl}", {1, 2}, True),
+        pytest.param("gpus: [1, 2]\nstrategy: {all_reduce: copy}", {1, 2}, False, marks=pytest.mark.full),
+        ("gpus: [1]\nmemory: {split: 2}", {1}, False),
+    ],
+    ids=["mirrored", "workers", "copy", "split"],
+)
+def test_xla_compiles_each_replicas_forward_and_backward_pass(machine, spec, cards, uses_nccl):
+    dgx = machine("dgx8")
+    finished = run(dgx, spec, "print(fit(Scale(), keras.layers.Dropout(0.1)).jit_compile, sorted(devices - {''}))")
+    replicas = ["GPU:0"] if "workers" in spec else ["GPU:0", "GPU:1"]
+    assert (f"True {replicas}" in finished.stdout, dgx.contexts()) == (True, cards)
+    for part in ("forward", "backward"):
+        assert len(list(dgx.dir.glob(f"xla/*{part}_function*gpu_after_optimizations.txt"))) >= len(replicas)
+    assert {card for call, card in dgx.nccl_calls() if call == "ncclAllReduce"} == (cards if uses_nccl else set())
+
+
+@pytest.mark.versions(keras3=True, gpus=True)
+def test_weights_of_any_dtype_a_loss_over_the_batch_and_predict(machine):
+    script = """
+fit(Scale(dtype="bfloat16"), Scale(dtype="float32"), Scale(dtype="float64"), jit_compile=False)
+model = fit(Scale(), loss=lambda a, b: keras.ops.mean((a - b) ** 2), jit_compile=False)
+devices.clear()
+print(model.predict(np.ones((1200, 3), "float32"), batch_size=600, verbose=0).shape, sorted(devices - {""}))
+"""
+    dgx = machine("dgx8")
+    assert run(dgx, "gpus: [1, 2]", script).stdout == "(1200, 3) ['GPU:0', 'GPU:1']\n"
+    assert {("ncclAllReduce", 1), ("ncclAllReduce", 2)} <= set(dgx.nccl_calls())
