@@ -386,24 +386,3 @@ def test_a_script_with_v2_behaviour_off_is_told_that_it_is_not_distributed(cpu, 
     """
     finished = cpu.tflaunch("run", "--set", setting, cpu.write("job.py", script))
     assert (finished.returncode, said in finished.stderr) == (status, True), finished.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("all_reduce", ["nccl", "auto"])
-def test_simulated_gpus_exchange_a_fits_gradients_by_nccl_only_when_asked(machine, all_reduce):
-    script = """
-        import keras, numpy as np
-        model = keras.Sequential([keras.Input((3,)), keras.layers.RMSNormalization()])
-        model.compile("sgd", "mse", jit_compile=False)
-        rows = np.ones((8, 3), "float32")
-        model.fit(rows, rows, batch_size=8, verbose=0)  # A static shape: the simulator computes none.
-    """
-    dgx = machine("dgx8")
-    dgx.write("devices.yaml", f"gpus: [1, 2]\nworkers: 2\nstrategy: {{kind: multi_worker, all_reduce: {all_reduce}}}")
-    finished = dgx.tflaunch("run", dgx.write("job.py", script), env={"FAKEGPU_IDLE_KERNELS": "1"})
-    assert (finished.returncode, "fit runs on 2 replicas" in finished.stderr) == (0, True), finished.stderr
-    assert dgx.contexts() == {1, 2}
-    if all_reduce == "nccl":
-        assert {("ncclAllReduce", 1), ("ncclAllReduce", 2)} <= set(dgx.nccl_calls())
-    else:
-        assert dgx.nccl_calls() == []

@@ -10,6 +10,7 @@ import sys
 from types import FrameType
 from typing import NoReturn
 
+from tflaunch.inside.compat import autograph
 from tflaunch.protocol.errors import GpuUnavailable, TflaunchError
 from tflaunch.protocol.messages import report_error, say
 
@@ -57,7 +58,7 @@ def script_place() -> str:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARY_MODULES:
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the command"
+    return "{}:{}".format(*autograph.place_of(frame)) if frame else "the command"
 
 
 def _child_gave_up(number: int, frame: FrameType | None) -> None:

@@ -15,8 +15,8 @@ def test_each_fit_that_stays_on_one_device_has_a_notice_with_the_scripts_line(cp
             model.compile("sgd", "mse", **options)
             return model
         rows = np.ones((8, 1), "float32")
-        compiled(run_eagerly=True).fit(rows, rows, verbose=0)
-        compiled(run_eagerly=True).fit(rows, rows, verbose=0)
+        for _ in range(2):
+            compiled(run_eagerly=True).fit(rows, rows, verbose=0, epochs=2)
         weight = tf.Variable(1.0)
         @tf.function
         def step():
@@ -27,7 +27,7 @@ def test_each_fit_that_stays_on_one_device_has_a_notice_with_the_scripts_line(cp
         step()
     """
     finished = cpu.tflaunch("run", "--set", "runtime.cpu_devices=2", cpu.write("job.py", script.lstrip("\n")))
-    assert re.findall(r"warning: \S*job.py:(\d+): .*sit idle", finished.stderr) == ["7", "8", "15"], finished.stderr
+    assert re.findall(r"warning: \S*job.py:(\d+): .*sit idle", finished.stderr) == ["8", "8", "15"], finished.stderr
 
 
 def test_the_chief_alone_can_predict_on_its_replicas_and_a_small_call_stays_on_one_device(cpu):

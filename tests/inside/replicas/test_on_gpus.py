@@ -8,26 +8,39 @@ from tests.support import xla_with_wheels
 
 pytestmark = pytest.mark.slow
 
-# The simulator has no cuBLAS, and computes no shapes, so there is no Dense layer and every batch is full.
+# The simulator has no cuBLAS and computes no shapes, so there is no Dense layer, and every batch is full. A trial's
+# numbers mean nothing there, so the specs name their strategy.
 MODEL = """
-import keras, numpy as np
+import keras, numpy as np, tensorflow as tf
 devices = set()
+
+class Witness(keras.layers.Layer):
+    def call(self, rows):
+        rows = tf.identity(rows)
+        devices.add(rows.device[-5:])
+        return rows
 
 class Scale(keras.layers.Layer):
     def build(self, shape):
         self.factor = self.add_weight((3,), "ones")
 
     def call(self, rows):
-        scaled = rows * self.factor
-        devices.add(scaled.device[-5:])
-        return scaled
+        return rows * self.factor
 
-def fit(*layers, loss="mse", **compiled):
-    model = keras.Sequential([keras.Input((3,)), *layers])
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(data[0], training=True) - data[1]) ** 2)
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {}
+
+def fit(*layers, kind=keras.Sequential, loss="mse", **compiled):
+    model = kind([keras.Input((3,)), *layers, Witness()])
     model.compile("sgd", loss, **compiled)
     model.fit(np.ones((10, 3), "float32"), np.ones((10, 3), "float32"), batch_size=10, verbose=0)
     return model
 """
+WORKERS = "gpus: [1, 2]\nworkers: 2\nstrategy: {{kind: multi_worker, all_reduce: {}}}"
 
 
 def run(dgx, spec, script):
@@ -43,16 +56,22 @@ def run(dgx, spec, script):
 @pytest.mark.parametrize(
     ("spec", "cards", "uses_nccl"),
     [
-        ("gpus: [1, 2]", {1, 2}, True),
-        ("gpus: [1, 2]\nworkers: 2\nstrategy: {all_reduce: nccl}", {1, 2}, True),
-        pytest.param("gpus: [1, 2]\nstrategy: {all_reduce: copy}", {1, 2}, False, marks=pytest.mark.full),
-        ("gpus: [1]\nmemory: {split: 2}", {1}, False),
+        ("gpus: [1, 2]\nstrategy: mirrored", {1, 2}, True),
+        (WORKERS.format("nccl"), {1, 2}, True),
+        pytest.param(WORKERS.format("auto"), {1, 2}, False, marks=pytest.mark.full),
+        pytest.param(
+            "gpus: [1, 2]\nstrategy: {kind: mirrored, all_reduce: copy}", {1, 2}, False, marks=pytest.mark.full
+        ),
+        ("gpus: [1]\nmemory: {split: 2}\nstrategy: mirrored", {1}, False),
     ],
-    ids=["mirrored", "workers", "copy", "split"],
+    ids=["mirrored", "workers by nccl", "workers by grpc", "copy", "split"],
 )
 def test_xla_compiles_each_replicas_forward_and_backward_pass(machine, spec, cards, uses_nccl):
     dgx = machine("dgx8")
-    finished = run(dgx, spec, "print(fit(Scale(), keras.layers.Dropout(0.1)).jit_compile, sorted(devices - {''}))")
+    # Where a trial fails, Keras's own step is tried again with a gather, for which workers need computed shapes.
+    kind = "OwnStep" if "workers" in spec else "keras.Sequential"
+    script = f"model = fit(Scale(), keras.layers.Dropout(0.1), kind={kind})\n"
+    finished = run(dgx, spec, script + "print(model.jit_compile, sorted(devices - {''}))")
     replicas = ["GPU:0"] if "workers" in spec else ["GPU:0", "GPU:1"]
     assert (f"True {replicas}" in finished.stdout, dgx.contexts()) == (True, cards)
     for part in ("forward", "backward"):
@@ -64,10 +83,12 @@ def test_xla_compiles_each_replicas_forward_and_backward_pass(machine, spec, car
 def test_weights_of_any_dtype_a_loss_over_the_batch_and_predict(machine):
     script = """
 fit(Scale(dtype="bfloat16"), Scale(dtype="float32"), Scale(dtype="float64"), jit_compile=False)
-model = fit(Scale(), loss=lambda a, b: keras.ops.mean((a - b) ** 2), jit_compile=False)
+fit(Scale(), loss=lambda a, b: keras.ops.mean((a - b) ** 2), jit_compile=False)
 devices.clear()
-print(model.predict(np.ones((1200, 3), "float32"), batch_size=600, verbose=0).shape, sorted(devices - {""}))
+model = keras.Sequential([keras.Input((3,)), Witness()])
+model.compile(jit_compile=False)
+print(model.predict(np.ones((1200, 3), "float32"), batch_size=1200, verbose=0).shape, sorted(devices - {""}))
 """
     dgx = machine("dgx8")
-    assert run(dgx, "gpus: [1, 2]", script).stdout == "(1200, 3) ['GPU:0', 'GPU:1']\n"
+    assert run(dgx, "gpus: [1, 2]\nstrategy: mirrored", script).stdout == "(1200, 3) ['GPU:0', 'GPU:1']\n"
     assert {("ncclAllReduce", 1), ("ncclAllReduce", 2)} <= set(dgx.nccl_calls())

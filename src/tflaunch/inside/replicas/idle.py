@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 
@@ -19,19 +20,25 @@ from tflaunch.protocol.errors import SpecError
 HOW_TO_DISTRIBUTE = "make the variables under tflaunch.strategy().scope(), and run each step with its run()"
 
 
+class _Fits:
+    def __init__(self) -> None:
+        self.numbers = itertools.count(1)
+
+
 class _Thread(threading.local):
-    in_fit = False
+    # The number of the fit that this thread is in. Each fit has its own notices.
+    fit = 0
 
 
 @contextlib.contextmanager
 def reported_by_fit(job: Job) -> Iterator[None]:
     """Within this, training is `fit`'s, which says for itself where it runs."""
     thread = job.state(_Thread)
-    before, thread.in_fit = thread.in_fit, True
+    before, thread.fit = thread.fit, next(job.state(_Fits).numbers)
     try:
         yield
     finally:
-        thread.in_fit = before
+        thread.fit = before
 
 
 def on_one_device(job: Job, cause: str, fix: str, *, trains: bool = True) -> None:
@@ -43,13 +50,13 @@ def on_one_device(job: Job, cause: str, fix: str, *, trains: bool = True) -> Non
     elif job.plan.strategy == "mirrored" and (idle := len(local_devices()) - 1):
         job.notice(
             f"warning: {place}: {cause}, so it runs on one device and {idle} other(s) sit idle; to use them, {fix}",
-            cause,
+            f"{place} {cause} {job.state(_Thread).fit}",
         )
 
 
 def _undistributed(job: Job) -> bool:
     has_own = job.strategies.script is not ScriptStrategy.NONE
-    return not (has_own or tf.distribute.has_strategy() or job.state(_Thread).in_fit)
+    return not (has_own or tf.distribute.has_strategy() or job.state(_Thread).fit)
 
 
 def _tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target: Nest, sources: Nest) -> Nest:
