@@ -12,6 +12,7 @@ from sklearn.model_selection import train_test_split
 
 parser = argparse.ArgumentParser(description="Train a small convolutional network on handwritten digits.")
 parser.add_argument("--epochs", type=int, default=12)
+parser.add_argument("--lr", type=float, default=3e-3, help="learning rate")
 parser.add_argument("--output", type=Path, default=Path("outputs"), help="folder for model.keras")
 args = parser.parse_args()
 args.output.mkdir(parents=True, exist_ok=True)
@@ -34,7 +35,7 @@ model = keras.Sequential(
     ]
 )
 model.compile(
-    keras.optimizers.Adam(3e-3), keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
+    keras.optimizers.Adam(args.lr), keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
 )
 model.fit(x_train, y_train, batch_size=32, epochs=args.epochs, verbose=2)
 

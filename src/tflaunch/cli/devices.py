@@ -25,7 +25,7 @@ CLOSE_LINKS = {"nvlink": "NVLink to", "switch": "one PCIe switch with"}
 @click.command("devices")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, which `plan --host` reads.")
 def command(as_json: bool) -> None:
-    """List this machine's GPUs, their free memory, and who is using them."""
+    """List this machine's GPUs, and who is using them."""
     host = read_host(os.environ, Query(links=True, utilization=True, processes=True))
     host = as_usable_by(read_build(tensorflow_site()), host, os.environ)
     visibility = find_visibility(replace(host, leases=live_leases(lease_folders(os.environ))), os.environ)

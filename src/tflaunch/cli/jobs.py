@@ -22,7 +22,10 @@ DRIVER_PATIENCE_S = 5.0
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("-a", "--all", "everything", is_flag=True, help="Show all of your ended jobs, not only the last ten.")
 def command(as_json: bool, everything: bool) -> None:
-    """List the jobs that run and wait on this machine, and yours that ended recently."""
+    """List the jobs that are running or waiting on this machine.
+
+    Your own jobs that ended recently are listed too.
+    """
     jobs = all_jobs()
     live = [job for job in jobs if job.state in LIVE_STATES]
     ended = [job for job in jobs if job.state not in LIVE_STATES]

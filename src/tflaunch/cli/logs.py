@@ -14,7 +14,7 @@ FOLLOW_EVERY_S = 0.2
 
 
 @click.command("logs")
-@click.option("-f", "--follow", is_flag=True, help="Go on printing until the job ends.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @click.argument("name")
 def command(follow: bool, name: str) -> None:
     """Print the output of a detached job, or of a sweep's trial."""
@@ -22,7 +22,9 @@ def command(follow: bool, name: str) -> None:
     if not job.entry:
         raise TflaunchError(f"you have no log of {name}", "only the user who started a job can read its log")
     if not job.entry.log:
-        raise TflaunchError(f"{name} has no log: it writes to where it was started", "start jobs with --detach")
+        raise TflaunchError(
+            f"{name} has no log: its output goes to the terminal that started it", "start jobs with --detach"
+        )
     output, path = sys.stdout.buffer, os.fsdecode(job.entry.log)
     try:
         log = open(path, "rb")  # noqa: SIM115

@@ -41,7 +41,7 @@ class _RenderCommand(click.Command):
 )
 @click.option("--dra", is_flag=True, help="k8s: request GPUs with a resource claim (DRA) instead of the device plugin.")
 def command(target: str, options: SpecOptions, output: str, check: bool, words: tuple[str, ...], **flags: bool) -> int:
-    """Write a file for Compose, Kubernetes, Slurm or CI from the spec.
+    """Write a file for Compose, Kubernetes, Slurm or CI.
 
     The job runs what follows `--`, or else the spec's deploy.command.
     """

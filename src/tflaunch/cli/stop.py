@@ -21,7 +21,10 @@ KILL_PATIENCE_S = 10.0
 @click.option("--grace", metavar="TIME", help="How long to wait before SIGKILL. By default the job's deploy.grace.")
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def command(grace: str | None, names: tuple[str, ...]) -> None:
-    """Stop jobs with SIGTERM, so that they can save a checkpoint, and wait until they have ended."""
+    """Stop jobs, and wait until they have ended.
+
+    They get SIGTERM first, so that they can save a checkpoint.
+    """
     try:
         grace_s = None if grace is None else DURATION.read(Node(grace, "--grace"))
     except Refused as refused:
@@ -40,7 +43,7 @@ def command(grace: str | None, names: tuple[str, ...]) -> None:
         for name, stop in list(stops.items()):
             if stop.advance(machine):
                 say(
-                    f"{name} was killed, as it was still running after the grace period"
+                    f"{name} was killed, because it was still running after the grace period"
                     if stop.had_to_kill
                     else f"{name} stopped"
                 )

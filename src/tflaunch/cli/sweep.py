@@ -21,14 +21,16 @@ EXTRA_GRACE_S = 10.0
 
 
 @click.command("sweep", cls=TargetCommand)
-@click.option("--over", metavar="NAME=A,B", multiple=True, help="The values of {NAME} in the command.")
+@click.option("--over", metavar="NAME=A,B", multiple=True, help="The values of {NAME} in the command. Can be repeated.")
 @click.option("--parallel", metavar="N", type=click.IntRange(1, MAX_TRIALS), help="The most trials that run at once.")
 @spec_options
 @python_option
 @job_options
 @click.option("--report", metavar="DIR", help="The folder for logs and results. By default sweeps/NAME.")
 @click.option("--fresh", is_flag=True, help="Delete the earlier results, and run every trial.")
-@click.option("--resume", is_flag=True, help="Keep the earlier results, although something has changed.")
+@click.option(
+    "--resume", is_flag=True, help="Keep the earlier results, although the command, spec or code has changed."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @click.option("--csv", "csv", is_flag=True, help="Print the results as CSV.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings, errors and the results.")
@@ -46,7 +48,11 @@ def command(
     quiet: bool,
     target: Target,
 ) -> int:
-    """Run a job for each combination of values: sweep --over lr=0.1,0.01 train.py --lr {lr}"""
+    """Run a job for each combination of values.
+
+    \b
+        tflaunch sweep --over lr=0.1,0.01 train.py --lr {lr}
+    """
     if (fresh and resume) or (as_json and csv):
         raise click.UsageError(f"Choose one of {'--fresh and --resume' if fresh and resume else '--json and --csv'}.")
     loaded = with_variables_expanded(load_spec(replace(options, over=over), os.environ, target.script), os.environ)

@@ -60,7 +60,7 @@ def run_sweep(
         folder.remove_empty_checkpoint_folders()
         results = write_results()
     except OSError as error:
-        raise TflaunchError(f"the sweep cannot go on: {error}", "run it again when that is fixed") from None
+        raise TflaunchError(f"the sweep cannot continue: {error}", "run it again when that is fixed") from None
     if not quiet:
         say(_closing(folder))
     if not runner.refusal:
