@@ -84,8 +84,11 @@ def matches(command, output):
 
 def follow(walkthrough, machine):
     """Types the steps into one shell. Gives each command with its exit status and its output."""
-    shutil.copy(ROOT / "app/train.py", machine.dir)
-    (machine.dir / "app").symlink_to(ROOT / "app")
+    for name in ("train.py", "requirements.txt"):
+        shutil.copy(ROOT / "app" / name, machine.dir)
+    # A command that names app/ is meant to be run in the clone.
+    if any(isinstance(step, Command) and " app/" in step.line for step in walkthrough.steps):
+        (machine.dir / "app").symlink_to(ROOT / "app")
     script = ["status=0"]
     for number, step in enumerate(walkthrough.steps):
         kept = machine.root / f"step-{number}"

@@ -133,7 +133,7 @@ def size(smallest_bare: int, *, percent: bool = False) -> Kind:
         return f"{value.value:g}%" if isinstance(value, Percent) else f"{value}MiB"
 
     return Kind(
-        "a size such as 3GiB, a number of MiB" + ", or a percentage such as 25%" * percent, read, int | str, write
+        "a size such as 3GiB" + ", a percentage such as 25%," * percent + " or a number of MiB", read, int | str, write
     )
 
 
