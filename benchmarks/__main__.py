@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, image, launch, sweep, training
+from benchmarks import checkpoints, image, launch, sweep, training, workers
 
 BENCHMARKS = {
     "start": launch.start,
@@ -15,6 +15,9 @@ BENCHMARKS = {
     "cache": launch.cache,
     "sweep": sweep.sweep,
     "mirrored": training.mirrored,
+    "tiny": training.tiny,
+    "trial": training.trial,
+    "rows": workers.own_rows,
     "save": checkpoints.save,
 }
 

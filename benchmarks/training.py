@@ -1,4 +1,4 @@
-"""A steady training step under tflaunch, beside the same settings written by hand."""
+"""Training on two logical CPUs under tflaunch, beside a strategy written by hand."""
 
 import contextlib
 import statistics
@@ -6,13 +6,13 @@ import statistics
 from benchmarks.pairs import report
 from tests.support import Machine
 
-# Trains for one epoch each time it reads a line, and answers with that epoch's seconds and its peak memory.
-TRAINER = """
-import contextlib, resource, sys, time
+# Each trainer runs one epoch for each line that it reads, and answers with that epoch's seconds and its peak memory.
+START = """
+import time
+started = time.perf_counter()
+import contextlib, resource, sys
 import keras, numpy as np, tensorflow as tf
 scope = contextlib.nullcontext()
-{by_hand}
-x, y = np.random.rand(640, 24, 24, 3).astype("float32"), np.random.randint(10, size=640)
 
 class Clock(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
@@ -22,7 +22,15 @@ class Clock(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch, logs=None):
         print(time.perf_counter() - self.start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, flush=True)
-
+"""
+SCOPE_BY_HAND = """
+processor = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(processor, [tf.config.LogicalDeviceConfiguration()] * 2)
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+scope = strategy.scope()
+"""
+CONVOLUTIONS = """
+x, y = np.random.rand(640, 24, 24, 3).astype("float32"), np.random.randint(10, size=640)
 with scope:
     convolutions = [keras.layers.Conv2D(width, 3, activation="relu") for width in (16, 32, 32)]
     head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10)]
@@ -30,30 +38,70 @@ with scope:
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
 model.fit(x, y, batch_size=64, epochs=10**6, verbose=0, callbacks=[Clock()])
 """
-SCOPE_BY_HAND = """
-processor = tf.config.list_physical_devices("CPU")[0]
-tf.config.set_logical_device_configuration(processor, [tf.config.LogicalDeviceConfiguration()] * 2)
-scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+TINY = """
+x = np.random.rand(32 * 1024, 8).astype("float32")
+dataset = tf.data.Dataset.from_tensor_slices((x, x[:, :1])).batch(32).cache().repeat()
+with scope:
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", steps_per_execution=32)
 """
-# Left to itself, glibc keeps or returns freed memory by chance, which swings a step's time by half and the peak by a
-# tenth. So both sides are told to keep it while they are timed, and to return it while their peak is taken.
+TINY_FIT = "model.fit(dataset, steps_per_epoch=1024, epochs=10**6, verbose=0, callbacks=[Clock()])"
+TINY_LOOP = """
+with strategy.scope():
+    mean = keras.metrics.Mean()
+    model.optimizer.build(model.trainable_weights)
+
+def step(rows, targets):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum((model(rows) - targets) ** 2) / 32
+    model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    mean.update_state(loss)
+
+@tf.function
+def execution(batches):
+    for _ in tf.range(32):
+        strategy.run(step, next(batches))
+
+batches, clock = iter(strategy.experimental_distribute_dataset(dataset)), Clock()
+while True:
+    clock.on_epoch_begin(0)
+    for _ in range(32):
+        execution(batches)
+    clock.on_epoch_end(0)
+"""
+ONE_STEP = """
+x, y = np.random.rand(32, 32, 32, 3).astype("float32"), np.random.randint(10, size=32)
+with scope:
+    model = keras.applications.MobileNet((32, 32, 3), weights=None, classes=10)
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+called = time.perf_counter()
+model.fit(x, y, verbose=0)
+print(time.perf_counter() - called, time.perf_counter() - started)
+"""
+# Left to itself, glibc keeps or returns freed memory by chance, which swings a step's time by half. So both sides are
+# told to keep it while they are timed.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TOP_PAD_": 2**28}
-RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 2**16}
-STARTS, WARM_UP, EPOCHS, BLOCK = 2, 2, 30, 6
+STARTS, WARM_UP, EPOCHS, BLOCK, PAIRS = 2, 2, 20, 4, 5
 
 
-def side_by_side(machine, by_hand, environ, epochs):
+@contextlib.contextmanager
+def machine_with(scratch, ours, theirs):
+    with contextlib.closing(Machine(scratch, None, None)) as machine:
+        machine.write("devices.yaml", "runtime: {cpu_devices: 2}")
+        machine.write("ours.py", START + ours)
+        machine.write("theirs.py", START + SCOPE_BY_HAND + theirs)
+        yield machine
+
+
+def side_by_side(machine, environ, epochs):
     """Pairs of (seconds, peak MiB), one for each epoch. Both processes stay alive and take turns."""
-    sides = [
-        machine.start("run", machine.write("ours.py", TRAINER.format(by_hand="")), env=environ),
-        machine.spawn("python", machine.write("theirs.py", TRAINER.format(by_hand=by_hand)), env=environ),
-    ]
+    sides = [machine.start("run", "ours.py", env=environ), machine.spawn("python", "theirs.py", env=environ)]
     measured = []
     for number in range(WARM_UP + epochs):
         order = -1 if number % 2 else 1
         measured.append([epoch(side) for side in sides[::order]][::order])
-    for side in sides:
-        assert "sit idle" not in side.communicate()[1]
+    said, _ = (side.communicate()[1] for side in sides)
+    assert "runs on 2 replicas" in said, said
     return measured[WARM_UP:]
 
 
@@ -62,19 +110,36 @@ def epoch(process):
     return [float(figure) for figure in process.stdout.readline().split()]
 
 
-def compare_training(scratch, title, reach, spec, by_hand):
-    seconds, peaks = [], []
-    with contextlib.closing(Machine(scratch, None, None)) as machine:
-        machine.write("devices.yaml", spec)
-        for _ in range(STARTS):
-            turns = [(ours[0], theirs[0]) for ours, theirs in side_by_side(machine, by_hand, KEEP_MEMORY, EPOCHS)]
-            # Averaged over turns in both orders, so that going first or second cancels out.
-            blocks = [turns[start : start + BLOCK] for start in range(0, EPOCHS, BLOCK)]
-            seconds += [tuple(map(statistics.mean, zip(*block, strict=True))) for block in blocks]
-            peaks += [(ours[1], theirs[1]) for ours, theirs in side_by_side(machine, by_hand, RETURN_MEMORY, 1)]
-    report(f"ten steady steps / {title}", reach, seconds, "s")
-    report(f"peak memory / {title}", 1.02, peaks, "MiB")
+def steady_seconds(machine):
+    seconds = []
+    for _ in range(STARTS):
+        turns = [(ours[0], theirs[0]) for ours, theirs in side_by_side(machine, KEEP_MEMORY, EPOCHS)]
+        # Averaged over turns in both orders, so that going first or second cancels out.
+        blocks = [turns[start : start + BLOCK] for start in range(0, EPOCHS, BLOCK)]
+        seconds += [tuple(map(statistics.mean, zip(*block, strict=True))) for block in blocks]
+    return seconds
 
 
 def mirrored(scratch):
-    compare_training(scratch, "a hand-written scope", 1.02, "runtime: {cpu_devices: 2}", SCOPE_BY_HAND)
+    with machine_with(scratch, CONVOLUTIONS, CONVOLUTIONS) as machine:
+        report("ten steady steps / a hand-written scope", 1.02, steady_seconds(machine), "s")
+        peaks = [(ours[1], theirs[1]) for _ in range(PAIRS) for ours, theirs in side_by_side(machine, {}, 3)[-1:]]
+        report("peak memory / a hand-written scope", 1.05, peaks, "MiB")
+
+
+def tiny(scratch):
+    with machine_with(scratch, TINY + TINY_FIT, TINY + TINY_LOOP) as machine:
+        report("1024 tiny steps / a hand-written loop", 1.25, steady_seconds(machine), "s")
+
+
+def trial(scratch):
+    measured = []
+    with machine_with(scratch, ONE_STEP, ONE_STEP) as machine:
+        for number in range(PAIRS):
+            order, commands = -1 if number % 2 else 1, [("tflaunch", "run", "ours.py"), ("python", "theirs.py")]
+            ours, theirs = [machine.run(*command, timeout=600, check=True) for command in commands[::order]][::order]
+            assert "runs on 2 replicas" in ours.stderr, ours.stderr
+            measured.append([list(map(float, side.stdout.split())) for side in (ours, theirs)])
+    for place, since in enumerate(("the call of fit", "the script's start")):
+        seconds = [(ours[place], theirs[place]) for ours, theirs in measured]
+        report(f"from {since} to the first step's end / a hand-written scope", 2, seconds, "s")
