@@ -201,7 +201,7 @@ def test_a_worker_that_cannot_start_ends_the_job_before_workers_timeout(login):
     spec = {"gpus": {"count": 4, "name": "A100"}, "workers": 2, "deploy": deploy}
     job = login.submit(login.render(spec, "--", "where.py"))
     assert login.await_end(job)[0] == "FAILED"
-    assert "not named A100" in login.output(job)
+    assert "does not match A100" in login.output(job)
 
 
 @BOTH_WAYS_OF_SIGNALLING
