@@ -29,8 +29,9 @@ batches = tf.data.Dataset.from_generator(slowly, output_signature=(tf.TensorSpec
 model("starved").fit(batches, verbose=0)
 model("grouped", steps_per_execution=4).fit(batches.apply(tf.data.experimental.assert_cardinality(10)), verbose=0)
 model("diverged").fit(x * np.nan, x[:, :1], verbose=0)
-history = model("fed").fit(x, x[:, :1], batch_size=2, epochs=3, validation_data=(x, x[:, :1]), verbose=0).history
-print(json.dumps(history))
+scoring = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(f1=epoch / 4, val_mae=7.0))
+fit = model("fed").fit(x, x[:, :1], 2, epochs=3, validation_data=(x, x[:, :1]), verbose=0, callbacks=[scoring])
+print(json.dumps(fit.history))
 """
 
 TRIAL = """

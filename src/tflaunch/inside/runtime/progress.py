@@ -73,8 +73,13 @@ class _Fit:
             self._next_loss_at = now + LOSS_EVERY_S
             self._write_latest(_numbers({"loss": (logs or {}).get("loss")}).get("loss"))
 
-    def end_epoch(self, logs: Mapping[str, Any] | None) -> None:
-        self._metrics = _numbers(logs or {})
+    def history(self) -> dict[str, list[Any]]:
+        return dict(getattr(self._history(), "history", {}))
+
+    def end_epoch(self, logs: Mapping[str, Any] | None, lengths_before: Mapping[str, int]) -> None:
+        # The script's callbacks add to a copy of the logs, which History gets last.
+        added = {name: each[-1] for name, each in self.history().items() if len(each) > lengths_before.get(name, 0)}
+        self._metrics = _numbers({**(logs or {}), **added})
         _append(
             self._folder, self.id, epoch={"epoch": self._epoch, "metrics": self._metrics, **speed_of(self._readings)}
         )
@@ -192,6 +197,18 @@ def _end_step(job: Job, deliver: Callable[..., object], callbacks: object, step:
     return deliver(callbacks, step, logs)
 
 
+def _end_epoch(job: Job, deliver: Callable[..., object], callbacks: object, epoch: int, logs: Any) -> object:
+    fit, lengths = None, {}
+    with _never_failing():
+        if fit := job.state(_Fits).by_callbacks.get(callbacks):
+            lengths = {name: len(values) for name, values in fit.history().items()}
+    returned = deliver(callbacks, epoch, logs)
+    with _never_failing():
+        if fit:
+            fit.end_epoch(logs, lengths)
+    return returned
+
+
 def _fetch(job: Job, fetch: Callable[[object], object], iterator: object) -> object:
     """Where the fetch is part of the step's graph, this runs only as that is traced, and the wait stays unknown."""
     start, batch = time.monotonic(), fetch(iterator)
@@ -221,7 +238,7 @@ def of_training(package: str) -> Feature:
     return _feature(
         Patch(event(package, "train_batch", "begin"), _begin_step),
         Patch(event(package, "train_batch", "end"), _end_step),
-        Patch(event(package, "epoch", "end"), _after(lambda fit, _, logs: fit.end_epoch(logs))),
+        Patch(event(package, "epoch", "end"), _end_epoch),
     )
 
 
