@@ -112,6 +112,13 @@ def test_stop_kills_after_the_grace_a_trainer_that_has_outlived_its_launcher(two
     assert not is_alive(pid)
 
 
+def test_a_detached_job_outlives_the_job_that_started_it(two):
+    detach(two, "outer", "--", "sh", "-c", "tflaunch run --detach --name inner -- sleep 100; touch begun; sleep 100")
+    wait_until((two.dir / "begun").exists)
+    two.tflaunch("stop", "outer", check=True)
+    assert {name: job["state"] for name, job in listed(two).items()} == {"inner": "running", "outer": "stopped"}
+
+
 def test_a_reused_pid_is_never_signalled(two):
     """The job's entry and lease are given a bystander's pid, as if the kernel had handed it out again."""
     bystander = two.spawn("sleep", "100")

@@ -63,6 +63,10 @@ def all_jobs() -> list[Job]:
     leases: dict[str, Lease] = {}
     for lease in live_leases(lease_folders(os.environ)):
         leases.setdefault(lease.job or lease.token, lease)  # A later one belongs to a run nested in that job.
+    # A job that was detached from another keeps that one's lease open.
+    inherited = {token for lease in leases.values() for token in lease.within}
+    ended = {key for key in leases if key in entries and not entries[key].process.is_alive()}
+    leases = {key: lease for key, lease in leases.items() if key not in ended or lease.token not in inherited}
     jobs = [
         Job(entries.pop(key, None), lease, "waiting" if lease.waiting else "running") for key, lease in leases.items()
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from tflaunch.host.processes import libc
 from tflaunch.jobs import entries
 from tflaunch.jobs.entries import JOB_VARIABLE, Entry
 from tflaunch.jobs.process import this_process
@@ -35,6 +37,8 @@ class OwnJob:
         self.pause: Callable[[float], object] = time.sleep
         # Hears "waiting" and "running", and before that "unlimited" if no lease limits how many such jobs run.
         self.listener: Callable[[str], None] = lambda event: None
+        # The variable's value as /proc/PID/environ shows it, which no later change to os.environ reaches.
+        self._first_marker = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("getenv", libc))(JOB_VARIABLE.encode())
 
     def register(self, name: str | None, script: str, command: Sequence[str], grace: float, *, needed: bool) -> None:
         """Without a `name`, it gets one after its `script`. Unless it is `needed`, the job can go without an entry."""
@@ -99,7 +103,10 @@ class OwnJob:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if not (child := os.fork()):
             os.close(reader)
-            os.environ.pop(JOB_VARIABLE)  # Stopping the job around this one leaves it running.
+            # Stopping the job around this one leaves it running.
+            os.environ.pop(JOB_VARIABLE)
+            if self._first_marker:
+                ctypes.memset(self._first_marker, 0, len(ctypes.string_at(self._first_marker)))
             self.adopt(entry)
             leave_terminal(log)
             unheard = [writer]
