@@ -227,6 +227,73 @@ def test_a_detached_sweep_has_its_folder_to_itself_and_notices_an_edit_while_it_
     assert sweep(cpu).returncode == 78
 
 
+def test_settings_outside_the_project_or_dated_ahead_or_oddly_named_are_watched(cpu):
+    names = "../common/base.json", "ahead.json", "my settings.ini", "arguments"
+    for name in names:
+        cpu.write(name, "")
+    os.utime(cpu.dir / "ahead.json", (2**32, 2**32))
+    cpu.write("t.py", "open('../common/base.json'); open('ahead.json')")
+    command = "sweep", "--over", "x=1", "t.py", "{x}", "--config=my settings.ini", "@arguments"
+    cpu.tflaunch(*command, check=True)
+    for name in names:
+        cpu.write(name, "edited")
+    assert f"a change to {', '.join(sorted(names))}\n" in cpu.tflaunch(*command).stderr
+
+
+def test_a_trial_that_waited_during_an_edit_is_not_outdated(two):
+    prepare(two, hold="ab")
+    running = two.start("sweep", "--over", "x=a,b,c", "t.py", "{x}")
+    started(two, 2)
+    wait_until(lambda: any(job["state"] == "waiting" for job in listed(two).values()))
+    two.write("t.py", TRIAL + "# edited")
+    for value in "ab":
+        (two.dir / f"hold-{value}").unlink()
+    assert running.wait() == 0
+    assert results(two, "outdated") == [True, True, False]
+
+
+def test_files_that_no_sweep_wrote_are_not_replaced(cpu):
+    prepare(cpu)
+    mine = [cpu.write(name, "mine") for name in ("out/results.csv", "out/trial-7/result.json")]
+    refused = sweep(cpu, "--report", "out")
+    assert (refused.returncode, [path.read_text() for path in mine]) == (78, ["mine", "mine"])
+    assert "out has results.csv, trial-7/result.json" in refused.stderr
+
+
+def test_a_trials_name_never_gives_the_log_of_other_values(cpu):
+    prepare(cpu)
+    sweep(cpu, "--name", "first", "--report", "out", over="x=a")
+    sweep(cpu, "--name", "second", "--report", "out", "--fresh", over="x=b")
+    assert "now belongs to second.0" in cpu.tflaunch("logs", "first.0").stderr
+    assert "x=b" in cpu.tflaunch("logs", "second.0").stdout
+
+
+def test_the_page_draws_no_curve_from_a_record_that_another_run_has_replaced(cpu):
+    prepare(cpu)
+    sweep(cpu, over="x=a")
+
+    def draws(recorded_loss):
+        fit = {"model": "m", "epochs": [{"epoch": 1, "metrics": {"loss": recorded_loss}}]}
+        changes = {"result.json": {"metrics": {"loss": 1.0}}}
+        changes["run.json"] = {"metrics": {"loss": recorded_loss}, "fits": [fit]}
+        for name, change in changes.items():
+            path = cpu.dir / "sweeps/t/trial-0" / name
+            path.write_text(json.dumps(json.loads(path.read_text()) | change))
+        sweep(cpu, over="x=a")
+        return "Curves by epoch" in (cpu.dir / "sweeps/t/sweep.html").read_text()
+
+    assert draws(1.0) and not draws(2.0)
+
+
+def test_the_grace_given_to_stop_reaches_the_trials(two):
+    prepare(two, hold="a", spec="deploy: {grace: 0.1s}")
+    two.write("t.py", TRIAL.replace('print("saved")', "time.sleep(1)"))
+    sweep(two, "--detach", "--name", "t", over="x=a")
+    started(two, 1)
+    two.tflaunch("stop", "--grace", "5m", "t", check=True)
+    assert (results(two), results(two, "status")) == (["stopped"], [0])
+
+
 def test_a_file_that_trials_read_and_replace_is_no_input(cpu):
     cpu.write("best", "")
     cpu.write(

@@ -18,7 +18,7 @@ FOLLOW_EVERY_S = 0.2
 @click.argument("name")
 def command(follow: bool, name: str) -> None:
     """Print the output of a detached job, or of a sweep's trial."""
-    job = find_job(name, all_jobs())
+    job = find_job(name, jobs := all_jobs())
     if not job.entry:
         raise TflaunchError(f"you have no log of {name}", "only the user who started a job can read its log")
     if not job.entry.log:
@@ -26,6 +26,10 @@ def command(follow: bool, name: str) -> None:
             f"{name} has no log: its output goes to the terminal that started it", "start jobs with --detach"
         )
     output, path = sys.stdout.buffer, os.fsdecode(job.entry.log)
+    # Each sweep in a folder uses the same paths, perhaps for other values.
+    users = (each.entry for each in jobs if each.entry and each.entry.log == job.entry.log)
+    if (latest := max(users, key=lambda entry: entry.since)).command != job.entry.command:
+        raise TflaunchError(f"the log of {name} now belongs to {latest.name}, a trial with another command")
     try:
         log = open(path, "rb")  # noqa: SIM115
     except OSError as error:

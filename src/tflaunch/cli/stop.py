@@ -37,7 +37,7 @@ def command(grace: str | None, names: tuple[str, ...]) -> None:
         if job.name not in stops:
             say(f"{job.name} has already ended")
         elif job.entry:
-            job.entry.mark_stopped()
+            job.entry.mark_stopped(grace_s)
     while stops:
         machine = Processes()
         for name, stop in list(stops.items()):

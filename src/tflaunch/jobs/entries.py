@@ -54,10 +54,17 @@ class Entry(Struct, kw_only=True):
         partial.write_bytes(msgspec.json.encode(self))
         partial.replace(self.folder / "entry.json")
 
-    def mark_stopped(self) -> None:
+    def mark_stopped(self, grace_s: float | None = None) -> None:
         """A job that was told to stop has not succeeded, even if it ends with 0."""
         with contextlib.suppress(OSError):
-            (self.folder / "stopped").touch()
+            (self.folder / "stopped").write_text(str(grace_s))
+
+    @property
+    def granted_grace(self) -> float | None:
+        """That of `stop --grace`, which a sweep passes on to its trials."""
+        with contextlib.suppress(OSError, ValueError):
+            return float((self.folder / "stopped").read_text())
+        return None
 
     @property
     def was_stopped(self) -> bool:

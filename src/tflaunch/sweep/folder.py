@@ -26,6 +26,7 @@ from tflaunch.sweep import inputs
 T = TypeVar("T")
 LOG, INPUTS, RESULT = "log", "inputs.jsonl", "result.json"
 TRIAL_FILES = (RESULT, LOG, INPUTS, "run.json", "report.html")
+RESULTS_JSON, RESULTS_CSV, PAGE = "results.json", "results.csv", "sweep.html"
 # The trials of a sweep that was just killed take a moment to let go.
 LOCK_PATIENCE_S = 3.0
 START_AGAIN = """repeat the command with one of these
@@ -76,10 +77,12 @@ class SweepFolder:
         earlier = _read(self.path / "sweep.json", Identity)
         if earlier and not fresh:
             self._go_on_from(earlier, resume)
-        elif fresh or not (self.path / "sweep.json").exists():
+        elif fresh:
             self._delete(earlier)
-        else:
+        elif (self.path / "sweep.json").exists():
             raise SpecError(f"{self.path / 'sweep.json'} is damaged, or from a later tflaunch", START_AGAIN)
+        elif found := self._files_it_would_replace():
+            raise SpecError(f"{os.path.relpath(self.path)} has {listed(found)}, which no sweep wrote", START_AGAIN)
         write_json(self.path / "sweep.json", self.identity)
 
     def save(self, result: Result) -> None:
@@ -94,6 +97,10 @@ class SweepFolder:
     def changed_files(self) -> dict[int, list[str]]:
         return inputs.changed_files({each.trial: self.of(each.trial) / INPUTS for each in self.results})
 
+    def _files_it_would_replace(self) -> list[str]:
+        patterns = RESULTS_JSON, RESULTS_CSV, PAGE, f"trial-*/{RESULT}", f"trial-*/{LOG}"
+        return sorted(str(path.relative_to(self.path)) for pattern in patterns for path in self.path.glob(pattern))
+
     def _go_on_from(self, earlier: Identity, resume: bool) -> None:
         now, self.identity = self.identity, earlier
         found = (_read(path, Result) for path in self.path.glob(f"trial-*/{RESULT}"))
@@ -101,7 +108,7 @@ class SweepFolder:
         stored = {
             each.trial: replace(each, state="stopped") if each.state == "running" else each for each in found if each
         }
-        kept = [each for each in stored.values() if each.state == "succeeded" or self.has_checkpoint(each.trial)]
+        kept = {trial for trial, each in stored.items() if each.state == "succeeded" or self.has_checkpoint(trial)}
         files = inputs.changed_files({trial: self.of(trial) / INPUTS for trial in stored})
         parts = [name for name, digest in now.hashes.items() if earlier.hashes.get(name) != digest]
         paths = sorted({os.path.relpath(path) for each in files.values() for path in each})
@@ -110,14 +117,14 @@ class SweepFolder:
             self._delete(earlier)
             self.identity = now
             return
-        moved = [each for each in kept if not self._still_fits(each)]
+        moved = [trial for trial in kept if not self._still_fits(stored[trial])]
         if changes and (moved or not resume):
             raise SpecError(
                 f"{os.path.relpath(self.path)} has {counted(len(stored), 'trial')} "
                 f"from before a change to {listed(changes)}",
                 f"{START_AGAIN}\n"
                 + (
-                    f"  --resume cannot keep them, as trial {moved[0].trial} would have other values; "
+                    f"  --resume cannot keep them, as trial {min(moved)} would have other values; "
                     "trials keep their numbers if you add values at the end of the first list"
                     if moved
                     else "    --resume      keeps them, marks those that are outdated, and runs the rest"
@@ -126,7 +133,7 @@ class SweepFolder:
         for result in stored.values():
             if not self._still_fits(result):
                 self._delete_trial(self.of(result.trial))
-            elif result in kept and (parts or result.trial in files):
+            elif result.trial in kept and (parts or result.trial in files):
                 self.save(replace(result, outdated=True))
             else:
                 self.results[result.trial] = result
@@ -138,8 +145,8 @@ class SweepFolder:
         return 0 <= result.trial < len(self.results) and self.results[result.trial].values == result.values
 
     def _delete(self, earlier: Identity | None) -> None:
-        for result in list(self.path.glob(f"trial-*/{RESULT}")):
-            self._delete_trial(result.parent)
+        for folder in filter(Path.is_dir, list(self.path.glob("trial-*"))):
+            self._delete_trial(folder)
         if earlier and (checkpoints := _checkpoints_of(earlier)):
             shutil.rmtree(checkpoints, ignore_errors=True)
 

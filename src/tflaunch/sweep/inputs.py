@@ -10,18 +10,19 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.inputs import WRITTEN, fingerprint, log_input
 
 
 def log_named_files(log: Path, words: Iterable[str]) -> None:
     """The files in a command or variable, as in `--config=a.yaml` or `sh -c 'sh train.sh'`. Python lists the rest."""
-    parts = {part for word in words for part in (word, *re.split(r"""[\s=,;|&<'"]+""", _without_outputs(word))) if part}
-    for path in map(os.path.abspath, sorted(parts)):
+    for path in sorted({expand_path(part) for word in words for part in _possible_paths(word) if part}):
         log_input(str(log), path, fingerprint(path))
 
 
-def _without_outputs(word: str) -> str:
-    return re.sub(r">+\s*\S+", "", word)
+def _possible_paths(word: str) -> list[str]:
+    without_outputs = re.sub(r">+\s*\S+", "", word)
+    return [word, word.partition("=")[2], *re.split(r"""[\s=,;|&<'"@()\[\]]+""", without_outputs)]
 
 
 def changed_files(logs: Mapping[int, Path]) -> dict[int, list[str]]:

@@ -145,9 +145,11 @@ class Runner:
         self._collect()  # Those that have ended by themselves keep their results.
         self.stopped_by = number
         self._queue.clear()
+        granted = own.current.entry.granted_grace if own.current.entry else None
+        grace_s = self._loaded.spec.deploy.grace if granted is None else granted
         for pid, trial in reversed(self._started.items()):
             trial.was_stopped = True
             trial.entry.mark_stopped()
             found = look_up(pid)
-            self._stops.append(Stop(trial.entry.id, found.process if found else None, trial.entry.grace))
-        self._display.stopping(self._loaded.spec.deploy.grace)
+            self._stops.append(Stop(trial.entry.id, found.process if found else None, grace_s))
+        self._display.stopping(grace_s)

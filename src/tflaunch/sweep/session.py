@@ -27,7 +27,7 @@ from tflaunch.report.sweep_page import sweep_page
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.section import as_document
 from tflaunch.sweep.display import Display
-from tflaunch.sweep.folder import SweepFolder, listed, write_json
+from tflaunch.sweep.folder import PAGE, RESULTS_CSV, RESULTS_JSON, SweepFolder, listed, write_json
 from tflaunch.sweep.packing import for_sharing
 from tflaunch.sweep.runner import Runner
 
@@ -112,7 +112,7 @@ def _closing(folder: SweepFolder) -> str:
     advice = "" if states == {"succeeded"} else "\n  to run the trials that haven't succeeded, repeat the command"
     if "stopped" in states and not folder.checkpoints:
         advice += "; with checkpoint.dir in the spec, a stopped trial would resume and not start over"
-    files = f"results.csv, results.json and sweep.html are in {os.path.relpath(folder.path)}"
+    files = f"{RESULTS_CSV}, {RESULTS_JSON} and {PAGE} are in {os.path.relpath(folder.path)}"
     return f"{tally(folder.results)}; {files}{advice}"
 
 
@@ -126,15 +126,17 @@ def _warn_of_edits(folder: SweepFolder) -> None:
 def _write_results(folder: SweepFolder, loaded: LoadedSpec, target: Target) -> list[Result]:
     def last_fit(trial: int) -> FitRecord | None:
         record = read_record(folder.of(trial))
-        return record.fits[-1] if record and record.fits else None
+        # `run --trial` writes to the same folder.
+        is_of_result = record and record.metrics == folder.results[trial].metrics
+        return record.fits[-1] if record and record.fits and is_of_result else None
 
     changed = folder.changed_files()
     results = [replace(each, outdated=True) if each.trial in changed else each for each in folder.results]
     redact = Redactor({**os.environ, **loaded.spec.env})
     shown = [replace(result, values=redact.variables(result.values)) for result in results]
     page = sweep_page(redact.command(target.arguments), shown, last_fit)
-    write_json(folder.path / "results.json", results)
-    for name, text in (("results.csv", as_csv(results)), ("sweep.html", page)):
+    write_json(folder.path / RESULTS_JSON, results)
+    for name, text in ((RESULTS_CSV, as_csv(results)), (PAGE, page)):
         with atomic_write(folder.path / name) as file:
             file.write(text.encode(errors="backslashreplace"))
     return results

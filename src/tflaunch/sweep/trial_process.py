@@ -48,6 +48,12 @@ def start_trial(
     """Returns its pid, which it writes to `events` with each event. A line in `freed` has it look for GPUs at once."""
     sweep = os.getpid()
 
+    def tell_sweep(event: str) -> None:
+        events.write(f"{os.getpid()} {event}")
+        if event == "running":  # An edit made while it waited is part of what it runs.
+            program = None if target.is_python else find_program(target.command[0], {**os.environ, **loaded.spec.env})
+            log_named_files(folder / INPUTS, [*target.arguments, *loaded.spec.env.values(), program or ""])
+
     def launch() -> int:
         # If the sweep is killed, its trials stop as they would on Ctrl-C.
         libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
@@ -56,10 +62,8 @@ def start_trial(
         own.leave_terminal(folder / LOG)
         job = own.current = own.OwnJob()
         job.is_named, job.waits_for_ever, job.inputs_log = True, for_ever, str(folder / INPUTS)
-        job.listener, job.pause = lambda event: events.write(f"{os.getpid()} {event}"), freed.read
+        job.listener, job.pause = tell_sweep, freed.read
         job.adopt(entry)
-        program = None if target.is_python else find_program(target.command[0], {**os.environ, **loaded.spec.env})
-        log_named_files(folder / INPUTS, [*target.arguments, *loaded.spec.env.values(), program or ""])
         signal.set_wakeup_fd(-1)
         for number in (number for number in (*END_SIGNALS, signal.SIGCHLD) if callable(signal.getsignal(number))):
             signal.signal(number, signal.SIG_DFL)

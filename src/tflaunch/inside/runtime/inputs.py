@@ -16,7 +16,10 @@ from tflaunch.protocol import inputs
 # Of each file type, so that a data set's million images don't crowd out the settings. Code has no limit.
 MAX_DATA_FILES = 200
 NO_FOLDER = -1
+# How far a file server's clock may be ahead.
+CLOCK_SKEW_S = 5.0
 KERNEL_FILES = ("/proc/", "/sys/")
+SYSTEM_FILES = ("/etc/", "/usr/", "/run/", "/dev/")
 # An installed package stands for all of its files, as an install replaces them together.
 TOP_OF_PACKAGE = re.compile(r"-packages/[^/]+(/__init__)?\.py$")
 NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", os.path.dirname(os.path.dirname(inputs.__file__)) + "/")
@@ -35,7 +38,7 @@ class _Watcher:
         self._written = {log}
         # Code that has run, or that the trial has written.
         self._code: set[str] = set()
-        self._read_by_type: Counter[str] = Counter()
+        self._read_by_type: Counter[tuple[str, bool]] = Counter()
         self._started = time.time()
         # Replaced and never changed, as another thread may be reading it.
         self._projects = frozenset([_project_of(os.getcwd())])
@@ -80,14 +83,14 @@ class _Watcher:
             self._read(path)
 
     def _read(self, path: str) -> None:
-        file_type = re.sub(r"\d", "", os.path.splitext(path)[1])  # Shards are numbered there.
-        if self._read_by_type[file_type] >= MAX_DATA_FILES:
+        top = max((top for top in self._projects if path.startswith(top)), key=len, default="")
+        file_type = re.sub(r"\d", "", os.path.splitext(path)[1]), bool(top)  # Shards are numbered there.
+        if self._read_by_type[file_type] >= MAX_DATA_FILES or (not top and path.startswith(SYSTEM_FILES)):
             return
-        # Hidden folders, such as .git and .cache, belong to tools.
-        folder = os.path.dirname(path)
-        in_project = any(path.startswith(top) and "/." not in folder[len(top) - 1 :] for top in self._projects)
-        # A newer one is the trial's own output. If it is code, it is listed when it runs.
-        if in_project and os.stat(path).st_mtime < self._started:
+        if "/." in os.path.dirname(path)[len(top.rstrip("/")) :]:  # Folders such as .git and .cache belong to tools.
+            return
+        # A new one is the trial's own output; if it is code, it is listed when it runs. A copy may be dated ahead.
+        if not self._started <= os.stat(path).st_mtime <= time.time() + CLOCK_SKEW_S:
             self._read_by_type[file_type] += 1
             self._seen.add(path)
             inputs.log_input(self._log, path, inputs.fingerprint(path))
