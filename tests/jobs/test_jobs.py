@@ -55,7 +55,9 @@ def test_a_detached_job_leaves_its_session_and_its_log_is_followed_to_the_end(tw
 
 def test_errors_that_can_be_known_at_once_are_given_at_once(two):
     detach(two, "first", "--set", "checkpoint.dir=ck", "--gpus", "device=0", "--", "sleep", "100")
+    two.write("crlf.sh", "#!/bin/sh\r\ntrue\r\n").chmod(0o755)
     for arguments, status, said in [
+        ("./crlf.sh", 127, "line endings"),
         ("missing.py", 127, "no such file"),
         ("--gpus count=3 -- true", 69, "needs 3 GPUs"),
         ("--gpus device=0 --set gpus.exclusive=true -- true", 75, "'s first (pid"),

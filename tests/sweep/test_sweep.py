@@ -317,6 +317,8 @@ def test_a_sweep_that_cannot_run_says_why_once(two):
     for arguments, status, said in [
         ("t.py {x}", 2, "Give the values"),
         ("--over x=1 t.py {y} {x}", 78, "no values for {y}"),
+        ("--over x=1 t.py {x} out/{trial:03d}", 78, "takes no format"),
+        ("--over x=1 t.py {x} out/{x:.0e}", 78, "takes no format"),
         ("--over x=1 --over y=2 t.py {x}", 78, "y is never used"),
         ("--over x=1 --over x=2 t.py {x}", 78, "given twice"),
         ("--over x=t,missing {x}.py", 127, "missing.py: no such file"),

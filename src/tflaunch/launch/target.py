@@ -56,6 +56,10 @@ class Target(Struct, frozen=True):
             raise CommandNotFound(f"{self.script}: no such file")
         name = self.command[0]
         if path := find_program(name, environ):
+            # Starting it would tell the same, but only after the wait for GPUs, and after --detach has returned.
+            interpreter = re.match(r"#![ \t]*([^ \t\n]+)[ \t\n]", _first_line(Path(path)))
+            if interpreter and not os.path.exists(interpreter[1]):
+                raise start_failure(name, FileNotFoundError())
             return path
         if "/" in name and os.path.exists(name):
             raise NotExecutable(f"{name}: not executable")

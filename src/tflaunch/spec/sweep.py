@@ -16,6 +16,8 @@ MAX_TRIALS = 10_000
 NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 # {{name}} stands for the text {name}. ${name} belongs to a shell, and other braces, as in JSON, are only text.
 PLACEHOLDER = re.compile(rf"\{{(\{{{NAME}\}})\}}|(?<!\$)\{{({NAME})\}}")
+# As in {trial:03d}, {lr:.0e} or {lr!r}, but not in Hydra's {lr:0.1}.
+FORMATTED = re.compile(rf"(?<![${{])\{{({NAME})(?:![rsa]|:[<>^+\d.,_]*[defgsx%]|:[<>^.0]\d+)\}}")
 TRIAL_NUMBER = "trial"
 
 
@@ -94,6 +96,12 @@ class Sweep(Section, frozen=True):
 
     def check_placeholders(self, texts: Iterable[str], where: str) -> None:
         """`texts` are the words of the command and the values of `env`."""
+        texts = list(texts)
+        for found in (found for text in texts for found in FORMATTED.finditer(text)):
+            if found[1] in (*self.over, TRIAL_NUMBER):
+                raise SpecError(
+                    f"{where}: found {found[0]}, but a placeholder takes no format", f"write {{{found[1]}}}"
+                )
         used = placeholders_in(texts)
         for name in sorted(used - {*self.over, TRIAL_NUMBER}):
             raise SpecError(
