@@ -240,6 +240,14 @@ def test_settings_outside_the_project_or_dated_ahead_or_oddly_named_are_watched(
     assert f"a change to {', '.join(sorted(names))}\n" in cpu.tflaunch(*command).stderr
 
 
+def test_a_run_inside_a_trial_watches_its_script_and_not_the_other_jobs(two):
+    prepare(two)
+    command = "sweep", "--over", "x=a,b", "--", "tflaunch", "run", "--name", "{x}", "t.py", "{x}"
+    assert "changed" not in two.tflaunch(*command, check=True).stderr
+    two.write("t.py", TRIAL + "# edited")
+    assert "a change to t.py\n" in two.tflaunch(*command).stderr
+
+
 def test_a_trial_that_waited_during_an_edit_is_not_outdated(two):
     prepare(two, hold="ab")
     running = two.start("sweep", "--over", "x=a,b,c", "t.py", "{x}")

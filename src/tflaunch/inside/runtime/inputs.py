@@ -20,6 +20,8 @@ NO_FOLDER = -1
 CLOCK_SKEW_S = 5.0
 KERNEL_FILES = ("/proc/", "/sys/")
 SYSTEM_FILES = ("/etc/", "/usr/", "/run/", "/dev/")
+# A `tflaunch run` inside the trial reads these.
+OTHER_JOBS_FILES = re.compile(r"(\.lease|/[0-9a-f]{16}/entry\.json)$")
 # An installed package stands for all of its files, as an install replaces them together.
 TOP_OF_PACKAGE = re.compile(r"-packages/[^/]+(/__init__)?\.py$")
 NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", os.path.dirname(os.path.dirname(inputs.__file__)) + "/")
@@ -79,7 +81,7 @@ class _Watcher:
             if path.endswith(".py"):  # AutoGraph writes modules, runs them and deletes them.
                 self._code.add(path)
                 self._seen.add(path)
-        elif path not in self._seen:
+        elif path not in self._seen and not OTHER_JOBS_FILES.search(path):
             self._read(path)
 
     def _read(self, path: str) -> None:
