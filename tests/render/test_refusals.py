@@ -10,7 +10,7 @@ LONG = "a" * 62
     ("target", "spec", "words"),
     [
         ("compose", "gpus: [0, 0]", ["twice"]),
-        ("compose", "{gpus: all, workers: 2}", ["every card", "gpus: 1"]),
+        ("compose", "{gpus: all, workers: 2}", ["every GPU", "gpus: 1"]),
         ("compose", f"{{gpus: 1, workers: 2, deploy: {{name: {LONG}}}}}", ["63", "at most 61"]),
         ("compose", "{gpus: 1, workers: 2, deploy: {kind: service}}", ["`job`"]),
         ("compose", "deploy: {volumes: [{claim: c, path: /data}]}", ["/data", "host:"]),
@@ -47,7 +47,7 @@ LONG = "a" * 62
         ("k8s", "gpus: {mig: 1g.5gb, count: 2}", ["workers"]),
         ("k8s", "gpus: {mig: 1g.5gb, min_memory: 10GB}", ["larger profile"]),
         ("k8s", "{gpus: {name: A10}, deploy: {k8s: {platform: gke}}}", ["GKE", "deploy.k8s.products"]),
-        ("k8s", "{gpus: 2, deploy: {k8s: {resource: nvidia.com/gpu.shared}}}", ["may be one card"]),
+        ("k8s", "{gpus: 2, deploy: {k8s: {resource: nvidia.com/gpu.shared}}}", ["may be one GPU"]),
         ("k8s", "{gpus: 1, deploy: {volumes: ['./data:/data']}}", ["claim:"]),
         ("k8s", "{gpus: 1, deploy: {user: '0:0'}}", ["root"]),
         ("k8s", "{gpus: 1, checkpoint: {dir: c}}", ["lost with the pod", "/app/outputs"]),

@@ -109,7 +109,7 @@ def test_the_trial_step_decides_whether_a_later_keras_is_distributed(cpu, is_rig
 def test_a_later_keras_does_not_distribute_itself_under_a_script_scope(cpu):
     install_edited(cpu, "keras", LATER_KERAS)
     finished = cpu.tflaunch("run", *TWO, "--set", "strategy.scope=script", cpu.write("job.py", FIT))
-    assert (finished.returncode, finished.stdout, "take `scope: script` out" in finished.stderr) == (78, "", True)
+    assert (finished.returncode, finished.stdout, "remove `scope: script`" in finished.stderr) == (78, "", True)
 
 
 def test_a_later_keras_is_checkpointed_unless_a_name_that_this_needs_has_moved(machine):

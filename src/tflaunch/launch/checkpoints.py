@@ -40,7 +40,9 @@ class CheckpointFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder, yet work.
                 if not lock(os.open(self.path, os.O_RDONLY), patience_s=LOCK_PATIENCE_S):
-                    raise TryLater(f"{self.where}: another job is using {self.path}", "give each its own")
+                    raise TryLater(
+                        f"{self.where}: another job is using {self.path}", "give each job its own checkpoint.dir"
+                    )
             for ledger in self.path.glob(".run-*"):
                 shutil.rmtree(ledger, ignore_errors=True)
             for partial in self.path.glob(".fit-*.partial"):
@@ -88,4 +90,6 @@ class CheckpointFolder:
             if not any(self.path.glob(CHECKPOINTS)):
                 (self.path / f"seed.{self._seed}").unlink()
             elif unfinished:
-                say(f"warning: the checkpoints in {self.path} are kept, as {len(unfinished)} fit(s) did not finish")
+                say(
+                    f"warning: the checkpoints in {self.path} are kept, because {len(unfinished)} fit(s) did not finish"
+                )

@@ -39,7 +39,10 @@ def container(job: Workload, image: str) -> Container:
     lines = _binds(job, volumes)
     if shared := [f"share {word}" for word in dict.fromkeys(_folders_to_share(job, volumes))]:
         lines += [SHARE, *shared]
-    lines += ["# These name the cluster's Python packages, which do not fit the image.", "unset PYTHONPATH PYTHONHOME"]
+    lines += [
+        "# These name the cluster's Python packages, which would not work in the image.",
+        "unset PYTHONPATH PYTHONHOME",
+    ]
     lines += ["# These would hide the spec, and the job's GPUs and rank.", f"unset {HIDE_THE_ENVIRONMENT}"]
     # Without --no-eval, a shell in the image would expand the job's arguments.
     flags = ["--nv"] * bool(job.gpus.count) + ["--no-eval", "--pwd", APP, '"${binds[@]}"']

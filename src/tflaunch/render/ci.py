@@ -71,7 +71,7 @@ def render_gitlab(job: Workload) -> str:
     )
     job.notices.append(f"GitLab sets {', '.join(runner)} for each runner: copy the file's first lines to config.toml")
     # Without the mount, each job would see only its own lease.
-    advice = f"mount {LOCKS} in the runner config, so that jobs queue for a card"
+    advice = f"mount {LOCKS} in the runner config, so that jobs queue for a GPU"
     lease_check = f"grep -q ' {LOCKS} ' /proc/mounts || {{ echo '{advice}' >&2; exit 69; }}"
     body = filled(
         image=filled(name=deploy.image, docker=filled(user=deploy.user)),

@@ -65,11 +65,11 @@ def _settle_gpus(job: Workload) -> None:
         return
     if job.gpus_each is None:
         raise job.refusal(
-            "gpus", "each worker would take every card", "give a count for each (`gpus: 1`), ids, or `gpus: none`"
+            "gpus", "each worker would take every GPU", "give a count for each (`gpus: 1`), ids, or `gpus: none`"
         )
     if not job.gpus.exclusive and "gpus.exclusive" not in job.loaded.places:
         job.change("gpus", exclusive=True)
-        job.notice("gpus", "made exclusive, so that each worker gets cards of its own")
+        job.notice("gpus", "made exclusive, so that each worker gets GPUs of its own")
 
 
 def _grant(job: Workload, worker: int) -> Sequence[str]:

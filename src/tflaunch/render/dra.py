@@ -22,32 +22,32 @@ def device_request(job: Workload) -> Document:
         if indices := [entry for entry in getattr(job.gpus, key) if entry[0].isdigit()]:
             raise job.refusal(
                 f"gpus.{key}",
-                f"found the index {indices[0]}, and a cluster's cards have none",
+                f"found the index {indices[0]}, and a cluster's GPUs have none",
                 "name each by its UUID, which `tflaunch devices` shows on its node",
             )
     if (count or 0) > MOST_DEVICES:
-        raise job.refusal("gpus", f"a claim holds at most {MOST_DEVICES} cards", "spread them over more `workers`")
+        raise job.refusal("gpus", f"a claim holds at most {MOST_DEVICES} GPUs", "spread them over more `workers`")
     named = ids or job.gpus.among
     slices = job.gpus.mig or (named and named[0].startswith("MIG"))
     for key in ("device_ids", "among", "exclude"):
         if any(entry.startswith("MIG") != bool(slices) for entry in getattr(job.gpus, key)):
-            raise job.refusal(f"gpus.{key}", "found cards and MIG slices together", "name only one kind")
+            raise job.refusal(f"gpus.{key}", "found GPUs and MIG slices together", "name only one kind")
     expressions = _expressions(job)
     if any(len(expression) > MOST_EXPRESSION for expression in expressions):
         raise job.refusal("gpus", "too many ids or names for one claim", "choose by `min_memory` or `min_compute`")
     if ids and job.deploy.replicas > 1:
-        raise job.refusal("deploy.replicas", "only one replica can hold these cards", "use `among` with a `count`")
+        raise job.refusal("deploy.replicas", "only one replica can hold these GPUs", "use `among` with a `count`")
     if job.deploy.k8s.queue and not count:
-        job.warn("deploy.k8s.queue", "Kueue rejects a claim for all cards, so this job would not start; write a count")
+        job.warn("deploy.k8s.queue", "Kueue rejects a claim for all GPUs, so this job would not start; write a count")
     if job.deploy.k8s.queue and expressions:
         job.warn(
             "deploy.k8s.queue",
-            "Kueue up to 0.17 rejects a claim that selects cards, so this job would not start there; "
-            "ask only for a count, and choose the nodes with deploy.k8s.node_selector",
+            "Kueue up to 0.17 rejects a claim that selects GPUs, so this job would not start there; ask only for a "
+            "count, and choose the nodes with deploy.k8s.node_selector",
         )
     if ids and job.workers > 1:
         job.change("gpus", device_ids=(), count=count)
-        job.notice("gpus.device_ids", "the workers get these cards in the order that the scheduler chooses")
+        job.notice("gpus.device_ids", "the workers get these GPUs in the order that the scheduler chooses")
     # The claim applies these, and the pod sees only what it was given.
     if job.gpus.among or job.gpus.exclude:
         job.change("gpus", among=(), exclude=())

@@ -20,13 +20,13 @@ def gpu_limit(job: Workload) -> dict[str, int]:
     if gpus.device_ids:
         raise job.refusal(
             "gpus.device_ids",
-            "the device plugin only counts cards, and cannot give a particular one",
+            "the device plugin only counts GPUs, and cannot give a particular one",
             "choose by model with `name`, take a slice with `mig`, or name UUIDs and add --dra",
         )
     for key in (key for key in ("among", "exclude") if getattr(gpus, key)):
         raise job.refusal(
             f"gpus.{key}",
-            "the device plugin only counts cards, and cannot give or avoid a particular one",
+            "the device plugin only counts GPUs, and cannot give or avoid a particular one",
             "remove this key, or list UUIDs and add --dra",
         )
     if job.gpus_each is None:
@@ -34,7 +34,7 @@ def gpu_limit(job: Workload) -> dict[str, int]:
     if k8s.resource and k8s.resource.endswith(".shared") and _needs_whole_cards(job):
         raise job.refusal(
             "deploy.k8s.resource",
-            "a shared resource cannot be exclusive or idle, and two of it may be one card",
+            "a shared resource cannot be exclusive or idle, and two of it may be one GPU",
             "ask for one without `exclusive` and `idle`, or remove this key",
         )
     own_resource = gpus.mig and k8s.platform != "gke" and k8s.mig_strategy == "mixed"
@@ -51,7 +51,11 @@ def gpu_limit(job: Workload) -> dict[str, int]:
 def node_affinity(job: Workload) -> Document:
     gpus = job.gpus
     if gpus.mig and (gpus.min_memory or 0) > 1024 * int(re.findall(r"(\d+)gb", gpus.mig)[0]):
-        raise job.refusal("gpus.min_memory", f"a {gpus.mig} slice has less", "take a larger profile, or remove this")
+        raise job.refusal(
+            "gpus.min_memory",
+            f"a {gpus.mig} slice has less memory than that",
+            "use a larger profile, or remove this key",
+        )
     terms = [_gke_term(job)] if job.deploy.k8s.platform == "gke" else _operator_terms(job)
     if not any(terms):
         return {}

@@ -92,7 +92,11 @@ def render_slurm(job: Workload) -> str:
 def _check(job: Workload) -> None:
     deploy, checkpoints, given = job.deploy, job.spec.checkpoint.dir, job.loaded.places
     if deploy.kind == "service":
-        raise job.refusal("deploy.kind", "Slurm does not keep a job running", "use a profile with `kind: job`")
+        raise job.refusal(
+            "deploy.kind",
+            "Slurm cannot run a service, because it does not restart a job that exits",
+            "use a profile with `kind: job`",
+        )
     if deploy.ports:
         cause = "a Slurm job publishes no port: it listens on its node's own network"
         raise job.refusal("deploy.ports", cause, "use a profile with `ports: null`")

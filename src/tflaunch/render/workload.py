@@ -61,7 +61,9 @@ class Workload:
         deploy = self.deploy
         for key, is_set in (("replicas", deploy.replicas > 1), ("health", deploy.health)):
             if is_set and deploy.kind != "service":
-                raise self.refusal(f"deploy.{key}", "only a service has this", "set `kind: service`, or remove it")
+                raise self.refusal(
+                    f"deploy.{key}", "this key only applies to a service", "set `kind: service`, or remove it"
+                )
         if deploy.health and not (deploy.health.port or deploy.ports):
             raise self.refusal("deploy.health", "there is no port to check", "add `port`, or deploy.ports")
         targets = {port.published: port.target for port in deploy.ports}
@@ -146,7 +148,7 @@ class Workload:
 
     def worker_names(self) -> list[str]:
         if self.deploy.kind == "service":
-            raise self.refusal("deploy.kind", "workers train together once, and a service never ends", "use `job`")
+            raise self.refusal("deploy.kind", "a service cannot have workers", "use `job`")
         return self.host_names(self.workers)
 
     def leave_out_sweep(self) -> None:

@@ -189,7 +189,7 @@ def test_a_models_own_code_on_three_devices(name, alone, three_devices_named):
 @pytest.mark.parametrize("name", ["contrastive_step"])
 def test_under_a_named_strategy_a_failed_trial_is_a_warning(name, three_devices_named):
     assert_all_ran(name, 3, three_devices_named[name])
-    assert "differs from one device's; going on" in three_devices_named[name]["said"]
+    assert "differs from one device's; continuing" in three_devices_named[name]["said"]
 
 
 @pytest.mark.parametrize(

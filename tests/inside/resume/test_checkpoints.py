@@ -61,7 +61,7 @@ def test_a_loops_finished_version_1_checkpoints_are_kept_and_trained_again(cpu, 
     cpu.write("loss-0", "0.832" if skips else "")
     finished = cpu.tflaunch(*SAVING, JOBS / "trials.py", *["skip"] * skips)
     assert (losses(cpu), stored(cpu)["fit-0.ckpt"]) == (["0.832", "0.716", "2.909"], finished_trial)
-    assert "does not tell which turn of this loop it is from" in finished.stderr
+    assert "does not record which iteration of this loop it is from" in finished.stderr
     assert ("epoch 1 0" in finished.stdout) == skips
 
 

@@ -27,7 +27,7 @@ def _untested_fit(job: Job, fit: Callable[[Model], Nest], model: Model) -> Nest:
             job.fail(SpecError(f"{script_place()}: {cause}, and the spec asks for {job.plan.strategy}", fix))
         idle.on_one_device(job, cause, fix)
     elif job.strategies.stage is PlannedStrategy.ENTERED:
-        job.fail(SpecError(f"{script_place()}: {cause}", f"take `scope: script` out of the spec, or {fix}"))
+        job.fail(SpecError(f"{script_place()}: {cause}", f"remove `scope: script` from the spec, or {fix}"))
     with idle.reported_by_fit(job):
         return fit(model)
 
@@ -50,8 +50,8 @@ def _fit_in_a_scope(job: Job, fit: Callable[[Model], Nest], model: Model) -> Nes
             f"{script_place()}: in a strategy's scope, Keras before 3.8 makes each gradient {replicas} times too large"
         )
         if job.strategies.stage is PlannedStrategy.ENTERED:
-            job.fail(SpecError(cause, "take `scope: script` out of the spec, or upgrade Keras"))
-        job.notice(f"warning: {cause}; upgrade Keras, or take the strategy out of the script", "summed gradients")
+            job.fail(SpecError(cause, "remove `scope: script` from the spec, or upgrade Keras"))
+        job.notice(f"warning: {cause}; upgrade Keras, or remove the strategy from the script", "summed gradients")
     return fit(model)
 
 
@@ -83,7 +83,7 @@ def note_other_backend(job: Job, backend: str, reloaded: bool = False) -> None:
         "--trace": plan.trace_dir,
     }
     if unapplied := [name for name, used in settings.items() if used]:
-        job.notice(f"warning: {cause}, so these are not applied to it: {', '.join(unapplied)}; to have them, {fix}")
+        job.notice(f"warning: {cause}, so these are not applied to it: {', '.join(unapplied)}; to apply them, {fix}")
 
 
 def _set_backend(job: Job, set_backend: Callable[[str], None], backend: str) -> None:

@@ -135,15 +135,15 @@ class CheckedStep:
             cause = f"in a trial {step}, {difference} on the replicas differs from one device's"
             if not is_forced:
                 raise StaysOnOneDevice(Obstacle(cause, NAME_THE_STRATEGY))
-            job.notice(f"warning: {script_place()}: {cause}; going on, as the spec names its strategy")
+            job.notice(f"warning: {script_place()}: {cause}; continuing, because the spec names its strategy")
         elif verdict.doubt:
-            cause = f"a trial {step} cannot show that the replicas get one device's numbers, as {verdict.doubt}"
+            cause = f"a trial {step} cannot show that the replicas get one device's numbers, because {verdict.doubt}"
             if not (is_forced or (is_keras_own and self._within_fit)):
                 raise StaysOnOneDevice(Obstacle(cause, NAME_THE_STRATEGY))
             job.notice(f"warning: {script_place()}: {cause}; it runs on the replicas unchecked")
         elif logs:
             job.notice(
-                f"warning: {script_place()}: the logged {logs} differs from one device's, as each replica "
+                f"warning: {script_place()}: the logged {logs} differs from one device's, because each replica "
                 "computes it from its own rows; the weights are not affected"
             )
 
@@ -161,7 +161,7 @@ class CheckedStep:
             cause = f"after {self._steps} steps, {verdict.difference} on the replicas differs from one device's"
             if not (group.spans_workers or (job.plan.strategy_named and self._within_fit)):
                 raise StaysOnOneDevice(Obstacle(f"{cause}, and earlier steps may have differed too", NAME_THE_STRATEGY))
-            job.notice(f"warning: {script_place()}: {cause}; going on with the replicas")
+            job.notice(f"warning: {script_place()}: {cause}; continuing on the replicas")
             return
         if verdict.wrong_logs:
             self._accept(verdict._replace(doubt=None))

@@ -94,8 +94,8 @@ class CallbackStates:
                     attributes[path], kinds[path] = plain, _kind(value)
                 elif is_built_up and not self._adapter.is_built_in(callback) and path != "monitor_op":
                     self._job.notice(
-                        f"warning: {type(callback).__name__}.{path} cannot be saved, so a resumed fit goes on without "
-                        "it; to have it saved, keep it as numbers, text, arrays, or lists and dicts of them"
+                        f"warning: {type(callback).__name__}.{path} cannot be saved, so a resumed fit continues "
+                        "without it; to have it saved, keep it as numbers, text, arrays, or lists and dicts of them"
                     )
         return {
             "attributes": attributes,

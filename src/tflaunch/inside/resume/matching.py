@@ -140,13 +140,13 @@ class Claim:
         self.pass_earlier(checkpoint.VERSION)
         if taken.doubts:
             self.job.notice(
-                f"warning: the unfinished {path} differs in {_listed(taken.doubts)}, as it may without a seed; "
-                "it is resumed, as all else matches. To start again, delete it"
+                f"warning: the unfinished {path} differs in {_listed(taken.doubts)}, as it may without a seed; it is "
+                "resumed, because everything else matches. To start again, delete it"
             )
         if taken.unknown:
             self.job.notice(
-                f"warning: {_listed(taken.unknown)} cannot be compared with the unfinished {path}; "
-                "it is resumed, as all else matches. To start again, delete it"
+                f"warning: {_listed(taken.unknown)} cannot be compared with the unfinished {path}; it is resumed, "
+                "because everything else matches. To start again, delete it"
             )
         if taken.header["finished"] and (noted := _differing(taken.header["fit"]["noted"], self.identity.noted)):
             self.job.notice(f"warning: {path} differs in {_listed(noted)}; they are not run. To run them, delete it")

@@ -62,7 +62,10 @@ class ReleasedRule:
         ]
         in_a_loop, differences = len(from_this_line) > 1, self._differences(header["fit"])
         if differences == ["its input"] and not header["finished"] and name == next(iter(stored)):
-            claim.job.notice(f"warning: the input differs from that of {path}; rows held out now may be learnt")
+            claim.job.notice(
+                f"warning: the input differs from that of {path}; rows that are now held out may already have been "
+                "trained on"
+            )
         elif differences:
             return self._keep(path, f"it differs in {', '.join(differences)}")
         if is_built and (other := checkpoint.first_difference(header["model"], describe(self.adapter))):
@@ -74,7 +77,7 @@ class ReleasedRule:
         if in_a_loop and (header["finished"] or self.fit["line"] in claim.job.state(_Loops).astray):
             claim.set_aside(name)
             self._trained_again = name if header["finished"] else None
-            return self._keep(path, "its format (version 1) does not tell which turn of this loop it is from")
+            return self._keep(path, "its format (version 1) does not record which iteration of this loop it is from")
         if not claim.take(name):
             return self.take_match(is_built)
         if not in_a_loop:
