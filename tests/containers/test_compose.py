@@ -69,7 +69,10 @@ def test_every_example_is_tested():
     assert folders == {*EXAMPLES, "notebook"}
 
 
-@pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.parametrize(
+    "example",
+    [name if name in (".", "workers", "mig") else pytest.param(name, marks=pytest.mark.full) for name in EXAMPLES],
+)
 def test_tensorflow_sees_just_the_cards_of_the_example(box, example):
     host, cards, seen = EXAMPLES[example]
     if host != "mixed4":

@@ -95,6 +95,7 @@ def test_every_remaining_library_opens(box):
     assert answer["tried"] > 100
 
 
+@pytest.mark.full
 def test_nothing_left_names_what_was_removed(engine):
     assert ask(engine, GPU_IMAGE, "present", *KEPT, *REMOVED) == list(KEPT)
     assert ask(engine, GPU_IMAGE, "naming", REMOVED_NAMES) == []

@@ -19,6 +19,12 @@ def test_only_the_jobs_pods_reach_its_workers_except_at_published_ports(command)
     assert published["NetworkPolicy"]["spec"]["ingress"] == [from_own_pods, {"ports": [{"port": 6006}]}]
 
 
+@pytest.mark.parametrize(("workers", "port", "told"), [(2, "80:6006", True), (2, 6006, False), (1, "80:6006", False)])
+def test_a_port_that_a_headless_service_cannot_map_gets_a_notice(command, workers, port, told):
+    done = command.render({"gpus": 1, "workers": workers, "deploy": {"ports": [port]}}, "k8s")
+    assert (done.returncode, "connect to 6006" in done.stderr) == (0, told), done.stderr
+
+
 @pytest.mark.parametrize("spec", ["gpus: 1", "{gpus: 1, workers: 2, deploy: {k8s: {network_policy: false}}}"])
 def test_no_policy_for_one_worker_or_when_turned_off(command, spec):
     assert "NetworkPolicy" not in objects(command, spec)

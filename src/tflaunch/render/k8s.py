@@ -148,4 +148,6 @@ def _service(job: Workload) -> Document:
     ports = [{"name": f"tcp-{p.published}", "port": p.published, "targetPort": p.target} for p in job.deploy.ports]
     # Workers must find each other before any of them is ready.
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True} if job.workers > 1 else {}
+    for port in (port for port in job.deploy.ports if headless and port.published != port.target):
+        job.notice("deploy.ports", f"the workers' Service cannot map ports, so connect to {port.target} on each worker")
     return headless | filled(selector=_own_pods(job), ports=ports)
