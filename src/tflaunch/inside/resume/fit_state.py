@@ -47,6 +47,8 @@ class FitState:
         self.first_shapes: list[list[int]] | None = None
         # Python's random state at the start of each epoch before which a callback drew from it.
         self.draws: dict[int, dict[str, object]] = {}
+        # The same after an epoch's end, as Keras 2 shuffles a Sequence between the two.
+        self.draws_at_end: dict[int, dict[str, object]] = {}
         self._before_callbacks: bytes | None = None
 
     @property
@@ -76,10 +78,10 @@ class FitState:
     def watch_draws(self) -> None:
         self._before_callbacks = _as_bytes(state.python_random_state())
 
-    def note_draws(self, epoch: int) -> None:
+    def note_draws(self, epoch: int, at_end: bool = False) -> None:
         """Callbacks do not run while the input is read again, so what they drew has to be made up for."""
         if self._before_callbacks != _as_bytes(present := state.python_random_state()):
-            self.draws[epoch] = present
+            (self.draws_at_end if at_end else self.draws)[epoch] = present
 
     def capture(self, interrupted: bool = False) -> dict[str, Any]:
         compat.finish_callbacks(self._callback_list)
@@ -101,6 +103,7 @@ class FitState:
             "variables": [variable.numpy() for variable in variables],
             "random": state.random_state(self._adapter),
             "draws": dict(self.draws),
+            "draws_at_end": dict(self.draws_at_end),
             "callbacks": self.callbacks.capture(),
             "files": self._files.capture(finished=False),
         }
@@ -151,7 +154,7 @@ class FitState:
         self._epoch, self._step, self._steps = saved["epoch"], saved["step"], dict(saved["steps"])
         self._cut_short, self.logs, self.draws = saved["cut_short"], saved.get("logs", {}), saved.get("draws", {})
         self._files.restore(saved.get("files", []))
-        self.epoch_logs = dict(saved.get("epoch_logs", {}))
+        self.epoch_logs, self.draws_at_end = saved.get("epoch_logs", {}), saved.get("draws_at_end", {})
         self.logs = tf.nest.map_structure(tf.convert_to_tensor, self.logs)
 
     def restore(self, saved: dict[str, Any]) -> None:

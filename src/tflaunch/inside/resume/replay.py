@@ -189,6 +189,8 @@ class Resumer:
         self.state.watch_draws()
         with self.state.noting_logs(epoch) if self.identity.reporters else contextlib.nullcontext():
             deliver()
+        if self.from_python and self.arguments["steps_per_epoch"] is None:
+            self.state.note_draws(epoch, at_end=True)
         self.state.end_epoch(epoch, self._step)
         self._between_steps(due=not self._is_last_epoch())
         self._keep_if_last()
@@ -381,6 +383,8 @@ class Resumer:
     def _replay_epoch_end(self, saved: dict[str, Any]) -> None:
         if self._epoch == saved["epoch"]:
             checkpoint.refuse(self.job, self.claim.folder, f"the input ends before step {saved['step']} of its epoch")
+        if self._epoch in self.state.draws_at_end:
+            state.restore_python_random_state(self.state.draws_at_end[self._epoch])
         # A study that is kept in memory needs these scores to prune its later trials alike.
         for reporter in self.identity.reporters if self._epoch in self.state.epoch_logs else ():
             reporter.on_epoch_end(self._epoch, dict(self.state.epoch_logs[self._epoch]))

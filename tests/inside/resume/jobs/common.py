@@ -26,8 +26,12 @@ def scenario(function):
     return function
 
 
+def plain(value):
+    return value.decode() if isinstance(value, bytes) else value.tolist()
+
+
 def note(kind, value=1):
-    os.write(1, json.dumps([NAME, kind, value]).encode() + b"\n")
+    os.write(1, json.dumps([NAME, kind, value], default=plain).encode() + b"\n")
 
 
 def is_first_run():
@@ -61,7 +65,7 @@ def net(*layers, optimizer="adam", **options):
 
 def fit(model, *data, watch=None, callbacks=(), epochs=3, **options):
     history = model.fit(*data, epochs=epochs, verbose=0, callbacks=[*callbacks, watch or Watch()], **options)
-    return [history.history, [weight.tolist() for weight in model.get_weights()]]
+    return [history.history, model.get_weights()]
 
 
 def fit_arrays(model=None, **options):
