@@ -94,6 +94,7 @@ def check_record(cpu, wait_is_known):
     [
         pytest.param("", id="keras3"),
         pytest.param("runtime: {cpu_devices: 2}", id="replicas", marks=pytest.mark.full),
+        pytest.param("env: {TF_USE_LEGACY_KERAS: '1'}", id="keras2", marks=pytest.mark.full),
     ],
 )
 def test_a_stopped_trial_resumes_and_its_record_has_the_whole_curve(cpu, spec):

@@ -46,7 +46,7 @@ def losses(machine):
     return [path.read_text() for path in sorted(machine.dir.glob("loss-*"))]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_trials_that_the_rerun_leaves_out_lend_their_model_to_no_other(cpu):
     assert cpu.tflaunch(*SAVING, JOBS / "trials.py", env={"STOP": "1"}).returncode == 143
     finished = cpu.tflaunch(*SAVING, JOBS / "trials.py", "skip")

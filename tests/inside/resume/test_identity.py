@@ -7,13 +7,13 @@ from tests.inside.resume.support import SAVING, outcomes
 # What the warning gives as the reason for training again.
 IN_CI = {
     "dropout_rate": "its training step",
-    "one_starting_weight": "its starting weights",
     "one_row": "its input",
-    "batch_size": "its batch_size",
     "constant_in_a_map": "its input",
     "schedule": "its callbacks",
 }
 OTHERS = {
+    "one_starting_weight": "its starting weights",
+    "batch_size": "its batch_size",
     "constant_in_the_loss": "its training step",
     "momentum": "its optimizer",
     "frozen_layer": "its training step",

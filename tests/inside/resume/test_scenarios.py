@@ -20,15 +20,15 @@ class Expected(NamedTuple):
 
 
 FITS_IN_CI = {
-    "arrays_with_validation": Expected(),
     "decoded_before_the_shuffle": Expected(decodes=18 + 16),
     "own_strategy": Expected(),
-    "text_and_outside_variables": Expected(),
     "folds_that_load_their_best_weights_from_one_file": Expected(),
     "callbacks_with_state": Expected(warning="Keeper.lock cannot be saved"),
     "handler_that_ends_the_fit_after_its_epoch": Expected(status=0),
 }
 OTHER_FITS = {
+    "arrays_with_validation": Expected(),
+    "text_and_outside_variables": Expected(),
     "last_step_of_an_epoch": Expected(status=-signal.SIGUSR2),
     "last_step_of_the_fit": Expected(),
     "several_steps_in_a_call": Expected(),
@@ -111,6 +111,11 @@ def test_fits_on_tf_keras(check, names):
 
 
 @pytest.mark.slow
+def test_a_hand_written_loop(check):
+    check("loops.py", {name: LOOPS[name] for name in ("loop_over_a_dataset", "loop_without_steps")})
+
+
+@pytest.mark.full
 @pytest.mark.versions
 def test_hand_written_loops(check):
     check("loops.py", LOOPS)

@@ -14,7 +14,7 @@ KINDS = ("tuner", "optuna_in_memory", "optuna_in_a_file", "folds_of_arrays", "fo
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "stops"),
-    [("tuner", 1), ("optuna_in_memory", 1), *(pytest.param(each, 3, marks=pytest.mark.full) for each in KINDS)],
+    [("tuner", 1), *(pytest.param(each, 3, marks=pytest.mark.full) for each in KINDS)],
 )
 def test_each_trial_gets_its_own_score(machine, kind, stops):
     job = [JOBS / "searches.py", kind]
@@ -41,3 +41,12 @@ def test_each_trial_gets_its_own_score(machine, kind, stops):
     assert total <= trained + finished.stdout.count("step\n") <= total + repeats
     # A search that leaves out its finished trials may leave their files unmatched.
     assert kind in ("tuner", "optuna_in_a_file") or list((cpu.dir / "saved").iterdir()) == []
+
+
+@pytest.mark.full
+def test_a_search_that_is_seeded_only_once_goes_on_from_within_a_trial(machine):
+    job, cpu = [JOBS / "searches.py", "tuner_seeded_once"], machine(None)
+    assert cpu.tflaunch(*SAVING, *job, env={"STOP_AT": 18}).returncode == 143
+    finished = cpu.tflaunch(*SAVING, *job)
+    assert learnt(finished) == learnt(machine(None).run("python", *job))
+    assert "differs in its starting weights" in finished.stderr

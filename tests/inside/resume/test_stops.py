@@ -48,8 +48,8 @@ def test_all_workers_save_when_one_is_signalled_and_other_devices_can_go_on(mach
     assert learnt(finished)["second"]["loss"] == pytest.approx(expected["second"]["loss"], abs=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("status", [0, pytest.param(99, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("status", [0, 99])
 def test_a_fit_that_the_script_ends_on_a_schedulers_warning_has_not_finished(cpu, status):
     script = """
         import os, signal, sys, time, keras, numpy as np

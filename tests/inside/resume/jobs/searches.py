@@ -1,6 +1,9 @@
 """A seeded search or k-fold loop: searches.py KIND. It prints a line for each step, and then each trial's score."""
 
+import itertools
 import json
+import os
+import signal
 import sys
 import time
 
@@ -11,11 +14,14 @@ import tensorflow as tf
 X = np.random.default_rng(0).normal(size=(48, 3)).astype("float32")
 Y = np.sin(X.sum(axis=1, keepdims=True))
 ARRAYS = {"x": X[:32], "y": Y[:32], "validation_data": (X[32:], Y[32:])}
+STEPS = itertools.count(1)
 
 
 class Progress(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
         print("step", flush=True)
+        if str(next(STEPS)) == os.environ.get("STOP_AT"):
+            os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(0.01)
 
 
@@ -23,27 +29,34 @@ def options(*callbacks):
     return {"epochs": 3, "verbose": 0, "callbacks": [*callbacks, Progress()]}
 
 
-def build(dropout=0.1):
+def build(dropout=0.1, seeds=True):
     """All trials have the same line, shapes, learning rate and starting weights."""
-    keras.utils.set_random_seed(0)
+    if seeds:
+        keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(4, "tanh"), keras.layers.Dropout(dropout), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((3,)), *layers])
     model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse")
     return model
 
 
-def tuner():
+def tuner(seeds=True):
     """It keeps its own record, and so passes over the trials that it has done."""
     import keras_tuner
 
     search = keras_tuner.RandomSearch(
-        lambda hp: build(hp.Float("dropout", 0, 0.8)), "val_loss", max_trials=4, seed=1, directory="tuner"
+        lambda hp: build(hp.Float("dropout", 0, 0.8), seeds), "val_loss", max_trials=4, seed=1, directory="tuner"
     )
     search._configure_tensorboard_dir = lambda *_: None  # It imports TensorBoard, which TensorFlow no longer brings.
     search.search(**ARRAYS, batch_size=8, **options())
     trials = sorted(search.oracle.trials.items())
     kept = [search.load_model(trial).evaluate(X, Y, verbose=0) for _, trial in trials]
     return [[trial.hyperparameters.values, trial.score] for _, trial in trials], kept
+
+
+def tuner_seeded_once():
+    """A trial's starting weights depend on the trials before it, which the rerun leaves out."""
+    keras.utils.set_random_seed(0)
+    return tuner(seeds=False)
 
 
 def optuna_in_memory():
