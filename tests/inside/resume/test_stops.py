@@ -79,7 +79,7 @@ def test_a_fit_that_the_script_ends_on_a_schedulers_warning_has_not_finished(cpu
 @pytest.mark.parametrize(
     "settings", [["workers=2"], ["runtime.cpu_devices=2", "strategy.scope=script"]], ids=["workers", "scope"]
 )
-def test_a_dataset_that_is_decoded_resumes_on_several_replicas(machine, settings):
+def test_a_dataset_that_is_decoded_resumes_on_several_replicas(cpu, settings):
     script = """
         import json, os, signal, keras, numpy as np, tensorflow as tf, tflaunch
         keras.utils.set_random_seed(0)
@@ -96,13 +96,46 @@ def test_a_dataset_that_is_decoded_resumes_on_several_replicas(machine, settings
         watch = keras.callbacks.LambdaCallback(on_train_batch_end=step)
         print(json.dumps(model.fit(dataset, epochs=3, verbose=0, shuffle=False, callbacks=[watch]).history))
     """
-    cpu = machine(None)
-    job = [*(word for each in settings for word in ("--set", each)), cpu.write("job.py", script)]
-    expected = cpu.tflaunch("run", *job, env={"STOP_AT": 0})
-    stopped, finished = (cpu.tflaunch(*SAVING, *job, env={"STOP_AT": 8}) for _ in range(2))
+    options = [word for each in settings for word in ("--set", each)]
+    check_a_stop_after_eight_steps(cpu, [*options, cpu.write("job.py", script)], stop_at=8)
+
+
+def check_a_stop_after_eight_steps(cpu, job, stop_at):
+    expected = cpu.tflaunch("run", *job, env={"STOP_AT": -1})
+    stopped, finished = (cpu.tflaunch(*SAVING, *job, env={"STOP_AT": stop_at}) for _ in range(2))
     assert len(steps(stopped.stdout)) == 8, stopped.stderr
     assert steps(stopped.stdout) + steps(finished.stdout) == steps(expected.stdout), finished.stderr
     assert learnt(finished) == learnt(expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("setting", ["runtime.cpu_devices=2", "workers=2"])
+def test_a_hand_written_loop_resumes_on_several_replicas(cpu, setting):
+    script = """
+        import json, os, signal, keras, numpy as np, tensorflow as tf, tflaunch
+        strategy = tflaunch.strategy()
+        keras.utils.set_random_seed(0)
+        x = np.random.normal(size=(40, 3)).astype("float32")
+        batches = iter(tf.data.Dataset.from_tensor_slices(x).shuffle(40, seed=0).batch(8).repeat())
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+            optimizer = keras.optimizers.Adam(0.1)
+
+        def replica_step(rows):
+            rows = rows[tf.distribute.get_replica_context().replica_id_in_sync_group :: 2]
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum((model(rows) - rows[:, :1]) ** 2)
+            optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+        train_step = tf.function(lambda rows: strategy.run(replica_step, (rows,)))
+        for step in tflaunch.steps(12, model=model, optimizer=optimizer):
+            train_step(next(batches))
+            print("first", step, flush=True)
+            if step == int(os.environ["STOP_AT"]) and tflaunch.is_chief():
+                os.kill(os.getpid(), signal.SIGTERM)
+        print(json.dumps({"kernel": model.get_weights()[0].tolist()}))
+    """
+    check_a_stop_after_eight_steps(cpu, ["--set", setting, cpu.write("job.py", script)], stop_at=7)
 
 
 @pytest.mark.slow
