@@ -50,6 +50,4 @@ def check_job(facts: Facts, plan: Plan | TflaunchError) -> Iterator[Finding]:
     elif fault and plan.cause == fault.cause:
         yield unchecked("plan", "which GPUs the job gets: the spec is valid, but the driver is not usable")
     else:
-        yield error(
-            "spec_unmet", plan.cause, plan.fix or "relax `gpus` in the spec, or use a machine that has such GPUs"
-        )
+        yield error("spec_unmet", plan.cause, plan.fix)

@@ -21,6 +21,7 @@ from tflaunch.spec.model import Gpus
 
 # More than any card's GiB, so that every idle card comes before one that another program uses.
 IN_USE_PENALTY = 1 << 20
+ASK_FOR_OTHERS = "relax `gpus` in the spec, or use a machine that has such GPUs"
 
 
 def check_distinct(loaded: LoadedSpec, host: Host | None = None) -> None:
@@ -69,7 +70,7 @@ class Selection:
             if chosen.count(gpu) > 1:
                 raise SpecError(f"{where}: two ids name {gpu.title}; allowed: each GPU once{listing(self.host)}")
             if reason := self._never(gpu):
-                fix = gpu.fault.fix if gpu.fault else ""
+                fix = gpu.fault.fix if gpu.fault else ASK_FOR_OTHERS
                 raise GpuUnavailable(f"{where}: {gpu.title} cannot be used: {reason}{listing(self.host)}", fix)
         self.reasons = {gpu.label: "not in device_ids" for gpu in self.host.devices if gpu not in chosen}
         # Named cards are not packed: the limit is a ceiling that the job may never visibility.
@@ -223,7 +224,7 @@ class Selection:
             raise GpuUnavailable(
                 f"{self.loaded.where('gpus')}: the job needs {counted(least, 'GPU')}, but this machine has "
                 f"{len(fitting)} that it can use" + listing(self.host, self.reasons),
-                faults[0].fix if faults else "",
+                faults[0].fix if faults else ASK_FOR_OTHERS,
             )
         order = self.visibility.order
         fitting.sort(key=lambda gpu: order.index(gpu.label) if gpu.label in order else len(order))

@@ -81,7 +81,10 @@ class Project:
             say(f"{name} needs {' and '.join(packages)}: {advice} deploy.system_packages in {DEFAULT_NAME}")
         if left_out := describe_left_out(self.folder, let_in):
             say(f"the image leaves out {left_out}")
-            say(f"Compose mounts these; for Kubernetes, use a volume or add a `!PATH` line to {self.ignore_file}")
+            say(
+                "Compose mounts those files; for Kubernetes, use a volume, or include one with a line such as "
+                f"`!labels.txt` in {self.ignore_file}"
+            )
         if not self._lacks_script():
             say(f"the job runs `{shlex.join(self.command).removeprefix('-- ')}`; deploy.command changes that")
 

@@ -1,4 +1,4 @@
-"""A checkpoint's file. docs/checkpoints.md describes the format."""
+"""A checkpoint's file. docs/formats.md describes the format."""
 
 from __future__ import annotations
 
