@@ -110,3 +110,15 @@ def test_every_deploy_key_reads_back_the_same():
           k8s: {pull_secrets: 'a,b', products: [{name: X, memory: 8GB, compute: 8.6}], patch: {a: [1, "no", 1.5]}}
     """)
     assert load(to_yaml(as_document(spec))) == spec
+
+
+def test_rendering_over_a_file_says_which_command_keeps_its_options(command):
+    def render(*options):
+        return command.render("gpus: 1", "compose", "-o", "compose.yaml", *options).stderr
+
+    options = ("--set", "deploy.image=mine:1", "--", "a b.py", "--set", "x")
+    kept = "tflaunch render compose -o compose.yaml --set deploy.image=mine:1 -- 'a b.py' --set x\n"
+    assert render(*options) == ""
+    assert render("--check").endswith(kept)
+    assert render("--set", "deploy.name=other", "--", "b.py").endswith(kept)
+    assert render("--set", "deploy.name=third", "--gpus", "none", "--", "c.py") == ""

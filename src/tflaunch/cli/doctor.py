@@ -42,7 +42,7 @@ def command(options: SpecOptions, python: str | None, as_json: bool, deep: bool,
 def _print_as_found(findings: Iterable[Finding]) -> list[Finding]:
     printed = []
     for topic, group in itertools.groupby(findings, key=lambda finding: finding.topic):
-        click.secho(topic, bold=True)
+        click.secho("GPUs" if topic == "cards" else topic, bold=True)
         for finding in group:
             label = f"  {finding.level:<11}"
             text = finding.cause + (f"\nfix: {finding.fix}" if finding.fix else "")

@@ -29,6 +29,17 @@ class _LazyGroup(click.Group):
             return None
         return cast(click.Command, importlib.import_module(f"tflaunch.cli.{cmd_name}").command)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not args[0].startswith("-"):
+            from tflaunch.spec.kinds import suggest
+
+            fix = f"to run a script, write `tflaunch run {args[0]}`" if args[0].endswith(".py") else ""
+            fix = fix or suggest(args[0], COMMANDS) or "`tflaunch --help` lists the commands"
+            raise UsageError(f"there is no command {args[0]!r}", fix)
+        return super().resolve_command(ctx, args)
+
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="tflaunch")

@@ -32,7 +32,11 @@ class TargetCommand(click.Command):
                 args[end : end + 1] = ["-m", args[end][2:]]
                 break
             end += 1 + (args[end] in take_a_value)
-        rest = super().parse_args(ctx, args[:end])
+        try:
+            rest = super().parse_args(ctx, args[:end])
+        except click.NoSuchOption as error:
+            advice = "Options for the script go after the script's name."
+            raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
         ctx.params["target"] = Target(tuple(args[end:]), ctx.params.pop("python", None))
         return rest
 

@@ -11,7 +11,7 @@ from tflaunch.cli.options import spec_options
 from tflaunch.protocol.errors import TflaunchError, UsageError
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.messages import say
-from tflaunch.render.manifest import RENDERERS, render
+from tflaunch.render.manifest import RENDERERS, fuller_command, render
 from tflaunch.spec.load import SpecOptions, load_spec
 
 TARGET_OF_FLAG = {"cdi": "compose", "override": "compose", "dra": "k8s"}
@@ -59,9 +59,14 @@ def command(target: str, options: SpecOptions, output: str, check: bool, words: 
         raise UsageError(f"{output} is the spec itself", "give -o another name")
     streamed = output == "-" or (os.path.exists(path) and not os.path.isfile(path))
     text, notices = render(target, loaded, options, Path() if streamed else path.parent, chosen)
+    earlier = None if streamed else fuller_command(path, text)
+    keep = f"to keep them, run this in the file's folder: {earlier}"
     if check:
-        _check(path, text)
+        dropped = f"it was rendered with options that this command lacks; {keep}"
+        _check(path, text, dropped if earlier else "run this command again without --check")
         return 0
+    if earlier:
+        say(f"warning: {output} was rendered with options that this command lacks, and now loses them\n  fix: {keep}")
     for notice in notices:
         say(notice)
     try:
@@ -84,8 +89,7 @@ def _replace(path: Path, text: str) -> None:
             shutil.copymode(path, file.name)
 
 
-def _check(path: Path, text: str) -> None:
-    fix = "run this command again without --check"
+def _check(path: Path, text: str, fix: str) -> None:
     try:
         found = path.read_text("utf-8-sig", errors="replace")
     except OSError as error:

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from tflaunch.protocol.errors import CommandNotFound, NotExecutable, TflaunchError
+from tflaunch.spec.kinds import suggest
 
 PYTHON_NAME = re.compile(r"(python|pypy)[\d.]*[dmt]?")
 
@@ -53,7 +54,8 @@ class Target(Struct, frozen=True):
     def executable(self, environ: Mapping[str, str]) -> str:
         """The program to start, or the error that a shell would give."""
         if self.script and not os.path.exists(self.script):
-            raise CommandNotFound(f"{self.script}: no such file")
+            nearby = map(str, self.script.parent.glob("*.py"))
+            raise CommandNotFound(f"{self.script}: no such file", suggest(str(self.script), nearby))
         name = self.command[0]
         if path := find_program(name, environ):
             # Starting it would tell the same, but only after the wait for GPUs, and after --detach has returned.

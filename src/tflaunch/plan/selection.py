@@ -263,6 +263,5 @@ class Selection:
 
     def _busy(self, wanted: list[Gpu], free: list[Gpu], fitting: list[Gpu]) -> Busy:
         lines = "".join(f"\n  {gpu.title}: {self.reasons[gpu.label]}" for gpu in fitting if gpu not in free)
-        return Busy(
-            f"the job needs {counted(len(wanted), 'GPU')}, but can get only {len(free)} now{lines}", wanted, fitting
-        )
+        available = f"can get only {len(free)}" if free else "none is available"
+        return Busy(f"the job needs {counted(len(wanted), 'GPU')}, but {available} now{lines}", wanted, fitting)

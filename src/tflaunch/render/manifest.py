@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import shlex
 from collections.abc import Callable, Sequence
@@ -44,3 +46,23 @@ def render(
     start = body.index("\n") + 1 if body.startswith("#!") else 0
     text = f"{body[:start]}{HEADER}{one_line}\n{body[start:]}"
     return text, [*loaded.warnings, *missing, *dict.fromkeys(job.notices)]
+
+
+def fuller_command(path: Path, text: str) -> str | None:
+    """The command that rendered the file at `path`, if it had options that the one which rendered `text` lacks."""
+    with contextlib.suppress(OSError, ValueError):
+        old, new = _command_in(path.read_text("utf-8-sig")), _command_in(text)
+        if old[:3] == new[:3] and _option_names(old) - _option_names(new):
+            return shlex.join([*old[:3], "-o", path.name, *old[3:]])
+    return None
+
+
+def _command_in(text: str) -> list[str]:
+    return shlex.split(text.partition(HEADER)[2].partition("\n")[0])
+
+
+def _option_names(words: list[str]) -> set[str]:
+    """A --set is known by its key, and the job's command by `--`."""
+    options = words[: words.index("--") + 1] if "--" in words else words
+    keys = {word.partition("=")[0] for before, word in itertools.pairwise(options) if before == "--set"}
+    return keys | {word for word in options if word.startswith("--")}

@@ -1,0 +1,16 @@
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("typed", "status", "advice"),
+    [
+        ("train.py", 2, "`tflaunch run train.py`"),
+        ("rnu train.py", 2, "did you mean `run`?"),
+        ("run --epochs 1 train.py", 2, "go after the script's name"),
+        ("run trian.py", 127, "did you mean `train.py`?"),
+    ],
+)
+def test_a_mistyped_command_gets_the_right_one(cpu, typed, status, advice):
+    cpu.write("train.py", "")
+    finished = cpu.tflaunch(*typed.split())
+    assert (finished.returncode, advice in finished.stderr) == (status, True)
