@@ -37,7 +37,10 @@ def check_driver(facts: Facts) -> Iterator[Finding]:
     elif host.fault:
         yield error(host.fault.code, host.fault.cause, host.fault.fix)
     elif not host.gpus:
-        fix = "check `nvidia-smi -L`; start a container with `--gpus all`, and without NVIDIA_VISIBLE_DEVICES=none"
+        fix = (
+            "check `nvidia-smi -L`; start a container with `docker run --gpus all`, and without "
+            "NVIDIA_VISIBLE_DEVICES=none"
+        )
         yield error("no_cards", f"driver {host.driver_version} lists no GPU", fix)
     else:
         yield ok("driver", f"driver {host.driver_version}, for CUDA up to {host.cuda_version or 'an unknown version'}")

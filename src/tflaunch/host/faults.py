@@ -82,8 +82,8 @@ def no_driver(environ: Mapping[str, str], in_container: bool) -> Fault:
         return Fault(
             NO_DRIVER,
             "there is no NVIDIA driver in this container",
-            "start it with `--gpus all`, or with a device reservation in Compose; "
-            "with Podman, use `--device nvidia.com/gpu=all` or `tflaunch render compose --cdi`",
+            "start it with `docker run --gpus all`, or with a device reservation in Compose; with Podman, use "
+            "`--device nvidia.com/gpu=all` or `tflaunch render compose --cdi`",
         )
     return Fault(NO_DRIVER, "there is no NVIDIA driver on this machine", "install the NVIDIA driver")
 

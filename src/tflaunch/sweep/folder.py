@@ -29,9 +29,10 @@ TRIAL_FILES = (RESULT, LOG, INPUTS, "run.json", "report.html")
 RESULTS_JSON, RESULTS_CSV, PAGE = "results.json", "results.csv", "sweep.html"
 # The trials of a sweep that was just killed take a moment to let go.
 LOCK_PATIENCE_S = 3.0
-START_AGAIN = """repeat the command with one of these
-    --fresh       deletes those results and runs every trial again
-    --report DIR  leaves them, and puts this sweep in another folder"""
+START_AGAIN = (
+    "repeat the command with one of these, before the script's name\n    --fresh       deletes those results and "
+    "runs every trial again\n    --report DIR  leaves them, and puts this sweep in another folder"
+)
 
 
 class Identity(Struct, frozen=True, kw_only=True):
