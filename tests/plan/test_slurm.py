@@ -1,6 +1,7 @@
 """What a task makes of Slurm's and Apptainer's variables. tests/containers has the same on the real ones."""
 
 import json
+import sys
 
 import pytest
 
@@ -57,6 +58,18 @@ def test_the_tasks_of_a_node_divide_its_cards(machine, spec, expected):
 @pytest.mark.parametrize(("spec", "expected"), [("workers: 3", [2, 3]), ("gpus: all", [2, 3, 4, 5])])
 def test_a_worker_that_has_a_node_to_itself_takes_no_more_than_the_others(machine, spec, expected):
     assert cards(plan(machine(IDLE), spec, task(0, "2,1", node=1))) == expected
+
+
+@pytest.mark.parametrize("per_task", ["2", "a100:2"])
+def test_a_worker_that_has_a_node_to_itself_keeps_its_gpus_per_task(machine, per_task):
+    env = task(0, "2,1", node=1, gpus="4,5", GPUS_PER_TASK=per_task)
+    assert cards(plan(machine(IDLE), "workers: 3", env)) == [4, 5]
+
+
+@pytest.mark.parametrize(("present", "visible", "warned"), [(8, "0", True), (8, "5", False), (1, "0", False)])
+def test_a_batch_file_that_names_another_jobs_gpu_is_warned(machine, present, visible, warned):
+    env = {"SLURM_JOB_ID": 7, "SLURM_GPUS_ON_NODE": 1, "SLURM_JOB_GPUS": 5, "CUDA_VISIBLE_DEVICES": visible}
+    assert ("Slurm gave this job GPU 5" in str(plan(machine(IDLE[:present]), "gpus: 1", env)["warnings"])) == warned
 
 
 @pytest.mark.parametrize(("on_node", "warned"), [(4, False), (3, True)])
@@ -132,3 +145,10 @@ def test_apptainer_is_told_its_own_flags(machine):
     for command in (["run", "--gpus", "count=1", "--", "true"], ["doctor"]):
         done = machine(None).tflaunch(*command, env=inside)
         assert done.returncode and "apptainer run --nv" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("container", "home"), [("/images/train.sif", "/not/bound"), ("", "/dev/shm")])
+def test_under_apptainer_a_home_that_is_not_bound_is_not_moved_into_memory(cpu, container, home):
+    enter = "from tflaunch.cli.entrypoint import enter; enter(['sh', '-c', 'echo ~/ck'])"
+    done = cpu.run(sys.executable, "-c", enter, env={"APPTAINER_CONTAINER": container, "HOME": "/not/bound"})
+    assert done.stdout == f"{home}/ck\n", done.stderr

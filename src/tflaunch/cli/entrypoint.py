@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from tflaunch.cli import COMMANDS
 from tflaunch.cli.main import main
+from tflaunch.host.apptainer import under_apptainer
 
 SHELLS = ("sh", "bash", "dash")
 # The one folder that stays writable under a read-only root.
@@ -30,6 +31,8 @@ def enter(arguments: list[str]) -> NoReturn:
 def _suit_any_user() -> None:
     # Libraries ask for the user's name, and a UID without a passwd entry has none.
     os.environ.setdefault("USER", f"uid{os.getuid()}")
-    for name, default in (("HOME", "/"), ("TMPDIR", "/tmp")):
+    # Apptainer keeps the user's real HOME, also where only a folder in it is bound. What goes to ~/ck must last.
+    defaults = {"TMPDIR": "/tmp"} if under_apptainer(os.environ) else {"HOME": "/", "TMPDIR": "/tmp"}
+    for name, default in defaults.items():
         if not os.access(os.environ.get(name, default), os.W_OK):
             os.environ[name] = SCRATCH

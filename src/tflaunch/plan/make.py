@@ -61,6 +61,8 @@ def make_plan(
 
     if not cluster and not outer and asks_for_cluster(spec) and (unused := slurm.unused_nodes_warning(environ)):
         selection.warnings.append(unused)
+    if foreign := slurm.foreign_gpus_warning(environ, [gpu.index for gpu in gpus], len(host.gpus)):
+        selection.warnings.append(foreign)
     per_worker = len(gpus) // local_workers
     strategy = settings.strategy_for(spec, per_worker, local_workers > 1 or bool(cluster and cluster.peers[1:]))
     if spec.strategy.kind == "multi_worker" and strategy != "multi_worker":

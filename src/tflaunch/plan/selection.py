@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -233,8 +234,10 @@ class Selection:
     def _share_of_task(self, step: slurm.Step, fitting: list[Gpu], least: int) -> list[Gpu]:
         """Every task works out the same division, so this needs no lease."""
         seen = len(self.visibility.order or self.host.gpus)
-        if step.node_gpus and seen < step.node_gpus:  # --gpus-per-task or --gpu-bind has divided them already.
-            share, sharing = fitting, seen * step.local_tasks > step.node_gpus
+        overlap = seen * step.local_tasks > (step.node_gpus or math.inf)
+        # --gpus-per-task or --gpu-bind may have divided them already.
+        if seen < (step.node_gpus or 0) or (seen == step.task_gpus and not overlap):
+            share, sharing = fitting, overlap
         else:
             # Workers must have equally many, also on a node with fewer tasks.
             tasks = max(step.tasks_per_node) if asks_for_cluster(self.loaded.spec) else step.local_tasks

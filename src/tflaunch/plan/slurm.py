@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from tflaunch.protocol.errors import SpecError
 FIRST_PORT, BLOCKS, BLOCK_SIZE = 20000, 750, 16
 # Has no factor in common with BLOCKS, so a job's steps get different blocks, far from those of the next jobs.
 BLOCKS_BETWEEN_STEPS = 277
+GPU_LISTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 NOT_ALLOCATED = "not allocated to this Slurm job"
 NO_GPU = "Slurm gave this job no GPU, and this node's GPUs may belong to other jobs"
 ASK_FOR_GPUS = (
@@ -32,6 +33,8 @@ class Step(Struct, frozen=True):
     first_port: int
     # The GPUs of all of this node's tasks together.
     node_gpus: int | None
+    # From --gpus-per-task, or 0.
+    task_gpus: int
 
     @property
     def local_tasks(self) -> int:
@@ -72,7 +75,9 @@ def read_step(environ: Mapping[str, str]) -> Step:
         job, step = (int(environ.get(name, "0")) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
         first_port = FIRST_PORT + (job + step * BLOCKS_BETWEEN_STEPS) % BLOCKS * BLOCK_SIZE
         node_gpus = int(environ.get("SLURM_GPUS_ON_NODE", "0")) or None
-        return Step(f"{job}.{step}", nodes, tasks, *_place(environ, tasks), first_port, node_gpus)
+        # As in 2, a100:2 or a100:1,t4:1.
+        task_gpus = sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", environ.get("SLURM_GPUS_PER_TASK", ""))))
+        return Step(f"{job}.{step}", nodes, tasks, *_place(environ, tasks), first_port, node_gpus, task_gpus)
     except (KeyError, ValueError) as error:
         raise SpecError(f"Slurm's step variables are incomplete: {error}", "start the job with srun") from None
 
@@ -97,6 +102,21 @@ def allocated_indices(environ: Mapping[str, str], present: int) -> list[str] | N
     if present <= int(count):  # A device cgroup hides the others.
         return None
     return (environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS", "")).split(",")
+
+
+def foreign_gpus_warning(environ: Mapping[str, str], chosen: Sequence[int], present: int) -> str | None:
+    """For a batch file that sets CUDA_VISIBLE_DEVICES itself, on a node where no device cgroup hides the others."""
+    # A job inherits the variable of the step that submitted it, so either may be the true one.
+    given = {index for name in GPU_LISTS for index in re.findall(r"\d+", environ.get(name, ""))}
+    named = environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    foreign = [str(index) for index in chosen if str(index) in named and str(index) not in given]
+    allocated = allocated_indices(environ, present)
+    if not (given and foreign and allocated):
+        return None
+    return (
+        f"CUDA_VISIBLE_DEVICES names GPU {', '.join(foreign)}, but Slurm gave this job GPU {', '.join(allocated)}, and "
+        "the others may belong to other jobs\n  fix: do not set CUDA_VISIBLE_DEVICES in a Slurm job"
+    )
 
 
 def unused_nodes_warning(environ: Mapping[str, str]) -> str | None:
