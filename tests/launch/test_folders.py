@@ -60,3 +60,8 @@ def test_every_is_a_time_or_a_count(cpu, every, meant):
 
 def test_every_without_a_folder_gets_a_warning(cpu):
     assert "nothing is saved" in cpu.tflaunch("run", "--set", "checkpoint.every=1m", "--", "true").stderr
+
+
+def test_a_variable_without_braces_gets_a_warning(cpu):
+    finished = cpu.tflaunch("run", "--set", "checkpoint.dir=ck/$JOB/$UNSET", "--", "true", env={"JOB": "7"})
+    assert (finished.returncode, finished.stderr.count("warning"), "write ${JOB}" in finished.stderr) == (0, 1, True)

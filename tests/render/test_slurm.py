@@ -1,10 +1,14 @@
 """What `render slurm` asks for and refuses. tests/containers runs its files on a real Slurm."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
+
+from tests.render.conftest import write
 
 # Stands in for srun, and prints the words that Bash made for it.
 SRUN = "#!/bin/sh\nprintf '%s\\0' \"$@\"\n"
@@ -92,6 +96,9 @@ def test_what_is_asked_of_slurm(command, spec, expected):
         (with_slurm("options: --qos=high --exclusive"), "deploy.slurm.options", "item of its own"),
         (with_slurm("options: [--qos=a, --qos=b]"), "deploy.slurm.options", "keep one"),
         (with_slurm("options: [--ntasks=4]"), "deploy.slurm.options", "`workers`"),
+        (with_slurm("options: [--tasks-per-node=4]"), "deploy.slurm.options", "`workers`"),
+        (with_slurm("options: [--array=0-3]", "gpus: 1\ncheckpoint: {dir: ck}"), "checkpoint.dir", "SLURM_JOB_ID"),
+        (with_slurm("options: [--array=0-3]", "gpus: 1\nreport: {dir: out}"), "report.dir", "SLURM_JOB_ID"),
         (with_slurm("options: [--sig=TERM]", "gpus: 1\ncheckpoint: {dir: ck}"), "deploy.slurm.options", "deploy.grace"),
     ],
 )
@@ -106,6 +113,24 @@ def test_what_slurm_cannot_honour_is_refused(command, spec, key, way_out):
         ("gpus: {name: A100}", "the GPU type a100"),
         (with_slurm("time: 4h"), "with nothing saved"),
         ("gpus: 1\ncheckpoint: {dir: /tmp/ck}", "would start over"),
+        (with_slurm("options: [--time=4:00:00]"), "with nothing saved"),
+        ("gpus: 1\ncheckpoint: {dir: '${TMPDIR:-/tmp}/ck'}", "would start over"),
+        ("gpus: 1\ncheckpoint: {dir: '${OUT}/ck'}\nenv: {OUT: /tmp}", "its own /tmp/ck"),
+        (
+            "gpus: 1\ncheckpoint: {dir: out/ck}\ndeploy: {volumes: ['/tmp/o:/app/out'], slurm: {apptainer: a.sif}}",
+            "its own /tmp/o/ck",
+        ),
+        ("gpus: 1\ncheckpoint: {dir: 'ck/${SLURMD_NODENAME}'}", "would then start over"),
+        ("gpus: 1\ncheckpoint: {dir: ck/$SLURM_JOB_ID}", "write ${SLURM_JOB_ID}"),
+        ("gpus: 1\nreport: {dir: out/%j}", "write ${SLURM_JOB_ID}"),
+        (with_slurm("apptainer: $SCRATCH/a.sif"), "write ${SCRATCH}"),
+        ("gpus: 1\ndeploy: {command: train.py --out runs/$SLURM_JOB_ID}", "deploy.command: $SLURM_JOB_ID stays"),
+        ("gpus: 1\ndeploy: {command: train.py --out=~/runs}", "deploy.command: ~ stays"),
+        ("gpus: 1\nenv: {RUN: '${SLURM_JOB_ID}'}", "env.RUN: ${SLURM_JOB_ID} stays"),
+        ("gpus: 1\nruntime: {cache: $SCRATCH/kernels}", "runtime.cache: $SCRATCH stays"),
+        (with_slurm("options: [--output=~/logs/%j]"), "deploy.slurm.options: ~ stays"),
+        (with_slurm("gpu_type: a100, options: [--gpus-per-node=1]"), "replaces this key's --gres=gpu:a100:1"),
+        ("gpus: 1\ndeploy: {memory: 64GiB, slurm: {options: [--mem=8G]}}", "replaces this key's --mem=65536M"),
         ("gpus: 1\ndeploy: {image: team/train}", "deploy.image: not used"),
         ("gpus: 1\ndeploy: {volumes: ['./data:/app/data:ro']}", "not made read-only"),
     ],
@@ -113,6 +138,25 @@ def test_what_slurm_cannot_honour_is_refused(command, spec, key, way_out):
 def test_what_the_file_assumes_is_said(command, spec, said):
     done = command.render(spec, "slurm")
     assert (done.returncode, said in done.stderr) == (0, True)
+
+
+def test_a_spec_that_means_what_it_says_gets_no_notice(command):
+    slurm = {"apptainer": "${SCRATCH}/a.sif", "options": ["--array=0-3", "--gres=lscratch:10", "--output=logs/%j"]}
+    deploy = {"volumes": ["/scratch/out:/tmp/out"], "slurm": slurm}
+    spec = {"gpus": 1, "checkpoint": {"dir": "/tmp/out/${SLURM_JOB_ID}"}, "runtime": {"cache": "~/k"}, "deploy": deploy}
+    done = command.render(spec, "slurm", "--", "bash", "-ec", "python train.py --seed $SLURM_ARRAY_TASK_ID")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_script_that_is_not_where_the_job_runs_is_pointed_out(command):
+    write(**{"configs/big.yaml": "gpus: 1", "train.py": ""})
+    assert "is ../train.py" in command("render", "slurm", "--spec", "configs/big.yaml", "--", "train.py").stderr
+
+
+def test_a_trial_that_was_given_a_gpu_does_not_fall_back_to_the_cpu(command):
+    done = command.render("sweep: {over: {a: [1, 2]}}", "slurm", "--", "train.py", "{a}")
+    [assignment] = [word for word in shlex.split(done.stdout, comments=True) if word.startswith("TFLAUNCH_SPEC_YAML=")]
+    assert yaml.safe_load(assignment.partition("=")[2])["gpus"] == {"count": 1}
 
 
 def test_apptainer_is_given_each_folder_that_the_spec_names(command, tmp_path, monkeypatch):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.files import expand_path
-from tflaunch.spec.checkpoint import INSTEAD_OF_URL, URL
+from tflaunch.spec.checkpoint import BARE_VARIABLE, INSTEAD_OF_URL, URL
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Spec
 
@@ -25,7 +25,16 @@ def with_variables_expanded(loaded: LoadedSpec, environ: Mapping[str, str]) -> L
     if spec.checkpoint.every and not spec.checkpoint.dir:
         unused = f"{loaded.where('checkpoint.every')}: nothing is saved, because checkpoint.dir is not set"
         loaded = replace(loaded, warnings=(*loaded.warnings, unused))
-    return replace(loaded, spec=spec)
+    return replace(loaded, spec=spec, warnings=(*loaded.warnings, *_missing_braces(loaded, variables)))
+
+
+def _missing_braces(loaded: LoadedSpec, variables: Mapping[str, str]) -> Iterator[str]:
+    """With ck/$SLURM_JOB_ID, every job would share one folder, and resume from another's checkpoints."""
+    for section in SECTIONS:
+        for name in dict.fromkeys(BARE_VARIABLE.findall(getattr(loaded.spec, section).dir or "")):
+            if name in variables:
+                where = loaded.where(f"{section}.dir")
+                yield f"{where}: ${name} is part of the folder's name; for the variable's value, write ${{{name}}}"
 
 
 def escaped(spec: Spec) -> Spec:

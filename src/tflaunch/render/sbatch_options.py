@@ -16,17 +16,28 @@ LIST_TYPES = "`sinfo -o %G` lists this cluster's"
 LAYOUT = "`workers` and deploy.slurm.workers_per_node"
 # The options that the rest of the file relies on, and the keys that set them.
 KEYS_FOR_OPTIONS = {
-    **dict.fromkeys(("--nodes", "--ntasks", "--ntasks-per-node", "--ntasks-per-gpu"), LAYOUT),
+    **dict.fromkeys(("--nodes", "--ntasks", "--ntasks-per-node", "--tasks-per-node", "--ntasks-per-gpu"), LAYOUT),
     **dict.fromkeys(("--requeue", "--no-requeue"), "checkpoint.dir and deploy.slurm.requeues"),
     "--signal": "deploy.grace",
     "--array": "`sweep`",
 }
 GPU_OPTIONS = ("--gpus", "--gpus-per-node", "--gpus-per-socket", "--gpus-per-task")
+# The options that a user's own may replace, and the keys that then have no effect.
+REPLACEABLE = {
+    "--partition": "deploy.slurm.partition",
+    "--account": "deploy.slurm.account",
+    "--time": "deploy.slurm.time",
+    "--gres": "gpus",
+    "--cpus-per-task": "deploy.cpus",
+    "--mem": "deploy.memory",
+}
+OWN_TO_AN_ARRAY_TASK = re.compile(r"(?<!\$)\$\{SLURM_(JOB_?ID|ARRAY_TASK_ID)\b")
 
 
 def directives(job: Workload) -> list[str]:
     """An option of the user's replaces ours of that name."""
     ours = _own_options(job)
+    asked = dict(ours)
     theirs = {}
     for name, _, value in (option.partition("=") for option in job.deploy.slurm.options):
         # sbatch takes any start of an option's name, if it is unique.
@@ -38,12 +49,25 @@ def directives(job: Workload) -> list[str]:
     if theirs.keys() & GPU_OPTIONS:
         ours["--gres"] = None
     elif theirs.get("--gres") and ours["--gres"] and not re.search(r"(^|,)(gpu|shard|mps)\b", str(theirs["--gres"])):
-        theirs["--gres"] = f"{ours['--gres']},{theirs['--gres']}"
+        theirs["--gres"] = asked["--gres"] = f"{ours['--gres']},{theirs['--gres']}"
+    options = ours | theirs
+    for name, key in REPLACEABLE.items():
+        if asked[name] and str(asked[name]) != str(options[name]):
+            job.notice(key, f"deploy.slurm.options replaces this key's {name}={asked[name]}")
+    if "--array" in theirs:
+        _check_own_array(job)
     return [
         f"#SBATCH {name}" if value is True else f"#SBATCH {name}={_for_sbatch(str(value))}"
-        for name, value in (ours | theirs).items()
+        for name, value in options.items()
         if value
     ]
+
+
+def _check_own_array(job: Workload) -> None:
+    """One task would resume from another's checkpoints, and write over its report."""
+    for key, folder in (("checkpoint.dir", job.spec.checkpoint.dir), ("report.dir", job.spec.report.dir)):
+        if folder and not OWN_TO_AN_ARRAY_TASK.search(folder):
+            raise job.refusal(key, "every task of --array would write to this folder", "end it with /${SLURM_JOB_ID}")
 
 
 def _own_options(job: Workload) -> dict[str, object]:
@@ -61,6 +85,7 @@ def _own_options(job: Workload) -> dict[str, object]:
         "--nodes": job.workers // together,
         "--ntasks": job.workers,
         "--ntasks-per-node": together,
+        "--tasks-per-node": None,
         "--ntasks-per-gpu": None,
         # By node, since --gpus-per-task hides a node's GPUs from each other, and NCCL then cannot link them.
         "--gres": _gres(job, together),
@@ -86,9 +111,7 @@ def _gres(job: Workload, workers_per_node: int) -> str | None:
         raise job.refusal(
             f"gpus.{key}", "Slurm chooses which of a node's GPUs a job gets", "use `count`, with `name` for the model"
         )
-    # A trial takes one GPU unless the spec says otherwise.
-    each = 1 if job.spec.sweep.size and not job.spec.gpus else job.gpus_each
-    if each is None:
+    if (each := job.gpus_each) is None:
         raise job.refusal("gpus.count", "Slurm needs a number", "write a count, such as `gpus: 2`, or `gpus: none`")
     if gpus.fallback == "cpu":
         fix = "use a profile with `fallback: error`, or render with `--gpus none`"

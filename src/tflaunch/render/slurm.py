@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 import shlex
 from pathlib import Path
 
@@ -13,12 +12,12 @@ from tflaunch.protocol.handoff import PLAN_VARIABLE
 from tflaunch.render.apptainer import container
 from tflaunch.render.sbatch_options import directives
 from tflaunch.render.shell import quoted
+from tflaunch.render.slurm_paths import check_paths
 from tflaunch.render.workload import APP, Workload
 from tflaunch.spec.load import SPEC_VARIABLES
 
 # sbatch passes on the variables of the shell that submits, which may itself be part of a job.
 NOT_INHERITED = (*SPEC_VARIABLES, PLAN_VARIABLE, "TFLAUNCH_LEASE", "TFLAUNCH_TRIAL", "TFLAUNCH_WORKERS", "TF_CONFIG")
-NODE_LOCAL = re.compile(r"(/tmp|/var/tmp|/dev/shm|\$\{(SLURM_)?TMPDIR\})(/|$)")
 # After one task has ended, the others get the grace and this much more. Otherwise they would wait for it, on idle GPUs.
 STRAGGLERS_S = 60
 STOP_AT_THE_LIMIT = """\
@@ -65,6 +64,8 @@ exit {unfinished}"""
 
 def render_slurm(job: Workload) -> str:
     deploy = job.deploy
+    if job.spec.sweep.size and job.spec.gpus is None:
+        job.change("gpus", count=1)
     _check(job)
     options = directives(job)
     preparation, image = container(job, deploy.slurm.apptainer) if deploy.slurm.apptainer else ([], [])
@@ -104,13 +105,10 @@ def _check(job: Workload) -> None:
         job.notice("deploy.user", "a Slurm job runs as the user who submits it")
     if deploy.shm_size:
         job.notice("deploy.shm_size", "a Slurm job uses its node's /dev/shm, and that counts towards deploy.memory")
-    if not checkpoints and (deploy.slurm.time or "deploy.slurm.requeues" in given):
+    has_limit = deploy.slurm.time or any(option.startswith("--time=") for option in deploy.slurm.options)
+    if not checkpoints and (has_limit or "deploy.slurm.requeues" in given):
         job.notice("checkpoint.dir", "not set, so a job that reaches its time limit ends there, with nothing saved")
-    if checkpoints and NODE_LOCAL.match(checkpoints):
-        cause = f"each node usually has its own {checkpoints}, so on another node the job would start over"
-        job.warn("checkpoint.dir", cause)
-    if checkpoints and "${SLURM_RESTART_COUNT" in checkpoints:
-        raise job.refusal("checkpoint.dir", "each restart would get an empty folder", "use ${SLURM_JOB_ID}")
+    check_paths(job)
     if not deploy.slurm.apptainer:
         _check_without_image(job)
 

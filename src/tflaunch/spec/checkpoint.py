@@ -10,6 +10,8 @@ from tflaunch.spec.kinds import DURATION, PATH, Kind, Refused, whole_number, wor
 from tflaunch.spec.section import Section
 
 URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]*://")
+# Without braces, this is only text in a folder's name.
+BARE_VARIABLE = re.compile(r"(?<!\$)\$([A-Za-z_]\w*)", re.ASCII)
 INSTEAD_OF_URL = "mount the storage as a folder (a volume, gcsfuse, mountpoint-s3), and give that folder's path"
 
 
