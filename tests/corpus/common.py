@@ -37,3 +37,29 @@ def fit(model, *data, optimizer="sgd", loss="mse", compiled=None, **options):
 def storage(weight):
     """The tf.Variable behind a weight. In Keras 2 that is the weight itself."""
     return weight if isinstance(weight, tf.Variable) else weight.value
+
+
+class OwnStep(keras.Model):
+    """A `train_step` whose parts a script replaces."""
+
+    def __init__(self, inner=None):
+        super().__init__()
+        self.inner = inner or network()
+
+    def call(self, rows):
+        return self.inner(rows)
+
+    def objective(self, rows, targets):
+        return tf.reduce_mean((self(rows) - targets) ** 2)
+
+    def update(self, gradients):
+        self.optimizer.apply_gradients(zip(gradients, self.trainable_weights))
+
+    def logs(self, rows, targets):
+        return {}
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.objective(*data)
+        self.update(tape.gradient(loss, self.trainable_weights))
+        return {"objective": loss, **self.logs(*data)}

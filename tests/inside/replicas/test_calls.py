@@ -30,6 +30,21 @@ def test_each_fit_that_stays_on_one_device_has_a_notice_with_the_scripts_line(cp
     assert re.findall(r"warning: \S*job.py:(\d+): .*sit idle", finished.stderr) == ["8", "8", "15"], finished.stderr
 
 
+@pytest.mark.full
+def test_freezing_a_layer_without_compiling_again_gets_a_warning(cpu):
+    script = """
+        import keras, numpy as np, sys
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        for trainable in (True, True, False):
+            model.layers[0].trainable = trainable
+            print("trainable", trainable, file=sys.stderr)
+            model.fit(np.ones((8, 1)), np.ones((8, 1)), verbose=0)
+    """
+    finished = cpu.tflaunch("run", "--set", "runtime.cpu_devices=2", cpu.write("job.py", script))
+    assert ["call `compile` again" in part for part in finished.stderr.split("trainable False")] == [False, True]
+
+
 def test_the_chief_alone_can_predict_on_its_replicas_and_a_small_call_stays_on_one_device(cpu):
     script = """
         import keras, numpy as np, tensorflow as tf, tflaunch

@@ -10,6 +10,7 @@ from tests.support import ROOT, Machine
 ON_ONE_DEVICE = {
     "contrastive_step": "in a trial step, the gradient of",
     "layer_that_mixes_rows": "in a trial step, the gradient of",
+    "hard_example_mining": "in a trial step, the gradient of",
     "mixes_rows_after_a_warm_up": "after 16 steps",
     "stateful_rnn": "keeps a state for each row",
     "fixed_batch_size": "its step fails on the replicas",
@@ -25,6 +26,8 @@ WARNINGS = {
     "batch_norm_and_dropout": "BatchNormalization, Dropout: acts per replica",
     "variational_autoencoder": "acts per replica",
     "jit_compiled_rnn": "runs without XLA",
+    "jit_compiled_gradient_of_an_output": "runs without XLA",
+    "metrics_outside_the_model": "the logged outliers was zero",
     "metric_of_a_whole_batch_in_an_own_step": "the logged spread differs",
 }
 NOISY = ["batch_norm_and_dropout", "variational_autoencoder"]
@@ -37,12 +40,18 @@ DISTRIBUTED = [name for name in SCRIPTS if name not in ON_ONE_DEVICE]
 # Under plain Python these fail on Keras 2.
 KERAS_3_ONLY = [
     *("clipping_and_averaging", "flat_output_with_sample_weights", "gradient_accumulation", "noisy_optimizer"),
-    *("text", "wrong_input_then_right"),
+    *("rarely_ignored_class", "text", "wrong_input_then_right"),
 ]
 OWN_CODE = ["own_train_step", "own_step_with_own_update", "own_compute_loss", "added_loss"]
 ON_WORKERS_IN_CI = [
     *("added_losses_of_each_kind", "callbacks_that_write_by_any_means", "functional_inputs_and_outputs"),
-    *("gradient_penalty", "last_batch_of_one_row", "masked_sequences", "mixed_float16", "own_train_step"),
+    *(
+        "gradient_penalty",
+        "last_batch_of_one_row",
+        "masked_sequences",
+        "mixed_float16",
+        "own_compute_loss_beside_strings",
+    ),
     *("sequential_with_validation", "synchronized_batch_norm", "text_of_any_length", "weights_of_several_dtypes"),
 ]
 # What differs most between releases of Keras.
@@ -176,7 +185,10 @@ def test_on_two_workers(name, alone, two_workers, release, cpu):
     chief, other = two_workers[name], two_workers[f"{name}.1"]
     assert_same_numbers(name, chief, alone[name])
     assert other["results"] == chief["results"]
-    if name != "evaluate_and_predict":  # Those calls stay within a worker, which has one device here.
+    if name not in (
+        "evaluate_and_predict",
+        "weights_seen_during_predict",
+    ):  # Those calls stay within a worker, which has one device here.
         assert_all_ran(name, 2, chief, other)
 
 

@@ -67,6 +67,7 @@ class Names:
             private("engine.training:Model._flatten_layers", "self"),
             private("engine.training:Model._steps_per_execution", on_instances=True),
             private("engine.training:Model._is_compiled", on_instances=True),
+            private("engine.training:Model._jit_compile", on_instances=True),
             *(private(f"engine.training:Model._{mode.value}_counter", on_instances=True) for mode in Mode),
             *(graphs.AUTOGRAPH_STATE, graphs.AUTOGRAPH_ENABLED, graphs.CONVERT),
             *self.optimizer_types,
@@ -108,6 +109,9 @@ class Keras2Model(ModelAdapter):
     def is_compiled(self) -> bool:
         return bool(self._private._is_compiled)
 
+    def uses_xla(self) -> bool:
+        return bool(self._private._jit_compile)
+
     def steps_per_execution(self) -> int:
         count = self._private._steps_per_execution
         return 1 if count is None else int(count.numpy())
@@ -142,7 +146,7 @@ class Keras2Model(ModelAdapter):
                 attributes["fused"] = True
 
     def storage(self, variable: Any) -> Storage:
-        storage: Storage = vars(variable).get("_variable", variable)  # Mixed precision wraps the variable.
+        storage: Storage = getattr(variable, "_variable", variable)  # Mixed precision wraps the variable.
         return storage
 
     def is_built_in(self, thing: object) -> bool:

@@ -43,6 +43,7 @@ UPDATES = (
     Target("keras:optimizers.Optimizer.apply", parameters="self grads trainable_variables"),
     Target("keras:optimizers.LossScaleOptimizer.apply", parameters="self grads trainable_variables"),
 )
+APPLY_MASK = Target("keras.src.losses.loss:apply_mask", parameters="sample_weight mask dtype reduction")
 ADD_LOSS = Target("keras:Layer.add_loss", parameters="self loss")
 BATCH_STATISTICS = Target("keras:layers.BatchNormalization._moments", parameters="self inputs")
 SET_GLOBAL = Target("keras.src.backend.common.global_state:set_global_attribute", parameters="name value")
@@ -96,6 +97,9 @@ class Keras3Model(ModelAdapter):
 
     def is_compiled(self) -> bool:
         return self.model.compiled
+
+    def uses_xla(self) -> bool:
+        return bool(self.model.jit_compile)
 
     def steps_per_execution(self) -> int:
         return self.model.steps_per_execution

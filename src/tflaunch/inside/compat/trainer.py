@@ -16,6 +16,7 @@ class Trainer:
         self.loops = {Mode.TRAIN: method("fit"), Mode.TEST: method("evaluate"), Mode.PREDICT: method("predict")}
         self.single_batches = tuple(method(f"{mode.value}_on_batch") for mode in Mode)
         self.make_function = {mode: method(f"make_{mode.value}_function") for mode in (Mode.TRAIN, Mode.TEST)}
+        self.new_metric = Target(f"{package}:metrics.Metric.__init__", parameters="self")
         self.callback_events = {
             event: Target(f"{package}:callbacks.CallbackList.{event}", parameters=f"self {argument}")
             for stage, argument in (("train", "logs"), ("epoch", "epoch"), ("train_batch", "batch"))

@@ -15,7 +15,7 @@ from tflaunch.inside.compat.target import Target
 from tflaunch.inside.compat.trainer import Trainer
 from tflaunch.inside.loops import intercept
 from tflaunch.inside.patches import Feature, Patch
-from tflaunch.inside.replicas import adjustments, mirrors, strategy, whole_batch
+from tflaunch.inside.replicas import adjustments, metrics, mirrors, strategy, whole_batch
 from tflaunch.inside.runtime import shuffles
 from tflaunch.protocol import releases
 
@@ -48,7 +48,7 @@ class Library:
         self.distribution = Feature(
             "the strategy for `fit`",
             lambda plan: plan.strategy != "none",
-            (*loops, *on_replicas, *_TENSORFLOW_ON_REPLICAS),
+            (*loops, *on_replicas, Patch(trainer.new_metric, metrics.note_new), *_TENSORFLOW_ON_REPLICAS),
             (*uses, *graphs.FOR_REPLICAS, *for_replicas),
             required=strategy.is_required,
         )
@@ -74,6 +74,7 @@ KERAS_3 = Library(
     on_replicas=(
         *(Patch(target, adjustments.scale_loss) for target in keras3.LOSS_SCALING),
         *(Patch(target, adjustments.apply) for target in keras3.UPDATES),
+        Patch(keras3.APPLY_MASK, whole_batch.apply_mask),
         Patch(keras3.ADD_LOSS, adjustments.add_loss),
         Patch(keras3.BATCH_STATISTICS, adjustments.batch_statistics),
         Patch(keras3.NEXT_SEED, adjustments.next_seed),

@@ -40,6 +40,8 @@ def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target:
         if current.piece and any(are_weights):
             raise ValueError("it takes the weights' gradients inside a tf.function, tf.cond or tf.while_loop")
         return gradient(tape, target, sources)
+    if any(id(each) in current.compiled_outputs for each in tf.nest.flatten(sources)):
+        raise ValueError("it takes a gradient with respect to one of a model's outputs, on which others may depend")
 
     targets = [tf.convert_to_tensor(each) for each in tf.nest.flatten(target)]
     weight = current.weight_of(_loss(current, targets, None))
@@ -54,13 +56,15 @@ def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target:
     ]
     with current.within("gradient"):
         gradients = gradient(tape, targets, sources, output_gradients=starts)
-    if not current.piece:
-        return gradients
-    own = tf.nest.flatten(gradients)
-    sums = collectives.total_gradients(
-        current.task.group, [g if summed else None for g, summed in zip(own, are_weights)]
+    flat = tf.nest.flatten(gradients)
+    of_weights = [each if is_weight else None for each, is_weight in zip(flat, are_weights)]
+    if current.piece:
+        of_weights = collectives.total_gradients(current.task.group, of_weights)
+    if current.notes:  # The update may be inside a tf.cond, where its gradients cannot be read.
+        current.notes.add_gradients(of_weights, map(current.task.adapter.storage, tf.nest.flatten(sources)))
+    return tf.nest.pack_sequence_as(
+        gradients, [own if total is None else total for own, total in zip(flat, of_weights)]
     )
-    return tf.nest.pack_sequence_as(gradients, [g if total is None else total for g, total in zip(own, sums)])
 
 
 def add_loss(job: Job, add: Callable[[object, Nest], None], layer: Any, losses: Nest) -> None:
@@ -107,7 +111,7 @@ def _updating(current: Pass, optimizer: Optimizer, gradients: Nest, weights: Nes
         stored = [weight if weight is None else current.task.adapter.storage(weight) for weight in weights]
         current.notes.updates.append((optimizer, [each for each in stored if each is not None]))
         if current.is_in_own_graph():
-            current.notes.gradients += [pair for pair in zip(gradients, stored) if pair[0] is not None]
+            current.notes.add_gradients(gradients, stored)
     stack = contextlib.ExitStack()
     stack.enter_context(current.within("update"))
     stack.enter_context(graphs.without_strategy())

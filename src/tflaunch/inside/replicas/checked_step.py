@@ -21,7 +21,7 @@ from tflaunch.inside.replicas.trial.trial import Trial, Verdict
 from tflaunch.protocol import releases
 from tflaunch.protocol.messages import debug
 
-# A step with the script's own code is tried on three samples of its first batch, and again after 16, 128, ... steps.
+# A step with the script's own code is tried on up to three samples of its first batch, and after 16, 128, ... steps.
 FIRST_SAMPLES = 3
 FIRST_REPEAT, REPEAT_FACTOR = 16, 8
 NAME_THE_STRATEGY = (
@@ -51,6 +51,8 @@ class CheckedStep:
         self._written: list[Storage]
         self._step: ReplicatedStep
         self._has_noise: bool
+        self._may_try_again: bool
+        self._trainable: list[int] = []
         try:
             verdict = self._first_trial(batch)
             self._accept(verdict)
@@ -59,8 +61,8 @@ class CheckedStep:
             raise
         assert self._trial
         self._has_noise = self._trial.rerun.has_noise
-        self._step = ReplicatedStep(task, verdict.recipe, bool(task.adapter.model.jit_compile))
-        if safety.has_own_code(task.adapter, task.mode) and self._trial.count <= 2 * task.group.replicas + 1:
+        self._step = ReplicatedStep(task, verdict.recipe, task.adapter.uses_xla())
+        if safety.has_own_code(task.adapter, task.mode) and self._may_try_again:
             weakref.finalize(self, self._trial.close).atexit = False
         else:
             self._end_trials()
@@ -88,11 +90,21 @@ class CheckedStep:
         self._steps += count - left
         return logs, left, unused
 
+    def check_trainable(self) -> None:
+        if self._trainable and self._trainable != list(map(id, self._task.adapter.model.trainable_weights)):
+            self._task.job.notice(
+                f"warning: {script_place()}: a layer's `trainable` has changed since `compile`, so the replicas may "
+                "train other weights than one device would; call `compile` again after changing it"
+            )
+
     def _first_trial(self, batch: Batch) -> Verdict:
-        """On a few rows or, for a model that fails on those, on the whole batch."""
+        """On some rows or, for a model that fails on those, on the whole batch."""
         task, adapter = self._task, self._task.adapter
         assert batch.rows
-        for count in dict.fromkeys([rows.few(task.group, batch.rows), batch.rows]):
+        few = rows.few(task.group, batch.rows)
+        usual = rows.many(task, batch) if safety.has_own_code(adapter, task.mode) else few
+        for count in dict.fromkeys([usual, few, batch.rows]):
+            self._may_try_again = count <= usual
             self._end_trials()
             try:
                 if not all(layer.built for layer in adapter.layers()):
@@ -103,8 +115,8 @@ class CheckedStep:
                 self._written = trial.variables.written
                 self._variables = consistency.SharedVariables(task, trial.variables.used, self._written)
                 self._variables.bring_up_to_date()
-                is_repeated = safety.has_own_code(adapter, task.mode) and count < batch.rows
-                return trial.run(batch, FIRST_SAMPLES if is_repeated else 1)
+                samples = min(FIRST_SAMPLES, batch.rows // count)
+                return trial.run(batch, samples if safety.has_own_code(adapter, task.mode) else 1)
             except StaysOnOneDevice:
                 raise
             except Exception as error:
@@ -145,6 +157,11 @@ class CheckedStep:
             job.notice(
                 f"warning: {script_place()}: the logged {logs} differs from one device's, because each replica "
                 "computes it from its own rows; the weights are not affected"
+            )
+        if verdict.open_logs and not self._steps:
+            job.notice(
+                f"warning: {script_place()}: the logged {', '.join(verdict.open_logs)} was zero in a trial {step}, "
+                "so it is taken to be a mean over the rows; if it is a sum, log it with a keras.metrics.Sum"
             )
 
     def _try_again(self, trial: Trial, batch: Batch) -> None:
@@ -197,6 +214,7 @@ class CheckedStep:
             return logs
         if mode is Mode.TRAIN and self._least_rows is None:
             self._say_what_differs()
+            self._trainable = list(map(id, adapter.model.trainable_weights))
         self._least_rows = min(self._least_rows or batch.rows, batch.rows // group.replicas * group.replicas)
         return logs
 

@@ -72,6 +72,8 @@ def gather(group: Group, structure: Nest) -> Nest:
         if not group.spans_workers:
             constant = tf.nest.map_structure(tf.stop_gradient, part, expand_composites=True)
             return _marked(concat(_on_each_replica(constant)))
+        if part.dtype == tf.string:
+            raise ValueError("its loss needs the whole batch, and workers cannot exchange the strings in it")
         carrier = part.dtype if part.dtype in GATHERABLE else tf.int64 if part.dtype.is_integer else tf.float32
         whole = tf.distribute.get_replica_context().all_gather(tf.stop_gradient(tf.cast(part, carrier)), axis=0)
         return _marked(tf.ensure_shape(tf.cast(tf.stop_gradient(whole), part.dtype), [None, *part.shape[1:]]))
@@ -88,7 +90,7 @@ def merged(group: Group, piece: Piece, changes: Sequence[Change]) -> list[Tensor
     added = [each for each in changes if each.merge in weights]
     # Joined into one vector, as each exchange costs a round trip however small it is.
     deltas = [
-        tf.reshape(tf.cast(_wide(new) - _wide(old), dtype), [-1]) * tf.cast(weights[merge], dtype)
+        tf.reshape(tf.cast(_wide(new) - _start(old), dtype), [-1]) * tf.cast(weights[merge], dtype)
         for old, new, merge in added
     ]
     sizes = [each.old.shape.num_elements() for each in added]
@@ -99,10 +101,16 @@ def merged(group: Group, piece: Piece, changes: Sequence[Change]) -> list[Tensor
             extreme = tf.reduce_max if merge is Merge.MAX else tf.reduce_min
             return tf.cast(extreme(gather(group, _wide(new)[None]), axis=0), old.dtype)
         delta = tf.reshape(next(sums), old.shape)
-        start = _wide(old)
+        start = _start(old)
         return tf.cast(start + tf.cast(delta if old.dtype.is_floating else tf.round(delta), start.dtype), old.dtype)
 
     return [result(*each) for each in changes]
+
+
+def _start(old: Any) -> Any:
+    """What a change is counted from. A running best may begin at infinity."""
+    wide = _wide(old)
+    return tf.where(tf.math.is_finite(wide), wide, tf.zeros_like(wide)) if wide.dtype.is_floating else wide
 
 
 def _wide(value: Any) -> Any:

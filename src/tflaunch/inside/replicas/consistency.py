@@ -34,7 +34,7 @@ class SharedVariables:
         # Any other variable of the script's may rightly differ between workers.
         of_model = map(task.adapter.storage, task.adapter.training_variables())
         self._same_on_workers = {id(each.handle) for each in (*of_model, *written)}
-        shapes = str([tuple(each.shape) for each in used])
+        shapes = str([each.shape for each in used])
         if len(set(task.group.agree("variables", shapes))) > 1:
             task.job.fail(SpecError(f"{script_place()}: the workers have built different models"))
 

@@ -110,7 +110,7 @@ class Distribution:
         count = self._expected_batches or self._batches
         self._is_large = self._is_large or is_worth_sharing(count, count * (batch.rows or 0))
         if self._epoch_is_new and function.mode is Mode.TRAIN and self.on_replicas:
-            self._start_epoch(batch)
+            self._start_epoch(function, batch)
         obstacle = None
         try:
             if self._is_split(batch) and self._replicated(function) is None:
@@ -140,8 +140,10 @@ class Distribution:
             else:
                 self.job.notice(f"{script_place()}: validation runs on one device: {obstacle.cause}", warning=False)
 
-    def _start_epoch(self, batch: Batch) -> None:
+    def _start_epoch(self, function: StepFunction, batch: Batch) -> None:
         self._epoch_is_new = False
+        if isinstance(step := self._replicated(function), CheckedStep):
+            step.check_trainable()
         # GPUs sum in no fixed order, so the copies may have drifted apart in their last digits.
         self._mirrors.assume_changed()
         consistency.check_same_input(self.group, batch, self.split_input)

@@ -37,7 +37,7 @@ class Mirrors:
                 # What TensorFlow or the script keeps on the host stays there.
                 is_on_replica = device_of(variable.device) == device_of(devices[0])
                 self._copies[key] = [
-                    _copy(variable, each if is_on_replica else variable.device) for each in devices[1:]
+                    copy_on(each if is_on_replica else variable.device, variable) for each in devices[1:]
                 ]
                 self._changed.add(key)
                 weakref.finalize(variable, self._copies.pop, key, None).atexit = False
@@ -111,7 +111,7 @@ def device_of(name: str) -> tuple[str | None, int | None]:
     return spec.device_type, spec.device_index
 
 
-def _copy(variable: Storage, device: str) -> Storage:
+def copy_on(device: str, variable: Storage) -> Storage:
     with tf.device(device):
         copy: Storage = tf.Variable(variable.read_value(), trainable=variable.trainable)
     return copy

@@ -10,37 +10,12 @@ import tensorflow as tf
 
 from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.model import ModelAdapter
-from tflaunch.inside.compat.protocols import Metric, Nest, Tensor
+from tflaunch.inside.compat.protocols import Nest, Tensor
 from tflaunch.inside.replicas import batches, tracing, whole_batch, xla
 from tflaunch.inside.replicas.batches import Piece
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.mirrors import Mirrors
 from tflaunch.inside.replicas.tracing import Pass
-
-
-class MetricResults:
-    """Tells which logs are a metric's result. Those are computed again once the metric's state has been merged."""
-
-    def __init__(self, adapter: ModelAdapter) -> None:
-        self._origins: dict[int, tuple[object, Callable[[], Nest], int]] = {}
-        metrics = {id(each): each for each in adapter.model.metrics}.values()
-        self.replacements = [(each, "result", functools.partial(self._noted, each.result)) for each in metrics]
-
-    def _noted(self, result: Callable[[], Nest]) -> Nest:
-        with graphs.without_strategy():  # Else Keras 2 reads the first replica's state.
-            values = result()
-        self._origins.update({id(each): (each, result, place) for place, each in enumerate(tf.nest.flatten(values))})
-        return values
-
-    def has(self, log: object) -> bool:
-        return id(log) in self._origins
-
-    def recomputed(self, logs: Sequence[object]) -> list[object]:
-        """These logs, with each result as its metric now has it."""
-        compute = functools.lru_cache(maxsize=None)(lambda result: tf.nest.flatten(result()))
-        origins = [self._origins.get(id(log)) for log in logs]
-        with graphs.without_strategy():
-            return [compute(origin[1])[origin[2]] if origin else log for log, origin in zip(logs, origins)]
 
 
 def trace(
@@ -88,8 +63,3 @@ def _meet(adapter: ModelAdapter, merge_call: Callable[..., Nest], *args: object,
         else:
             holder[key] = tensor
     return result
-
-
-def leaf_metrics(metrics: Sequence[Metric]) -> list[Metric]:
-    """Keras 3 wraps the compiled metrics in one."""
-    return [leaf for each in metrics for leaf in leaf_metrics(getattr(each, "metrics", None) or []) or [each]]

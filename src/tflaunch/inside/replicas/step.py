@@ -13,7 +13,7 @@ from tflaunch.inside.replicas import batches, collectives, on_replicas, xla
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.collectives import Change
 from tflaunch.inside.replicas.group import Task
-from tflaunch.inside.replicas.on_replicas import MetricResults
+from tflaunch.inside.replicas.metrics import MetricResults
 from tflaunch.inside.replicas.recipe import Merge, Recipe
 from tflaunch.inside.replicas.tracing import Pass, TracedStep
 
@@ -46,7 +46,7 @@ class ReplicatedStep:
         return logs, left, Batch(batches.data_of(unused), batch.spec) if left and unused.has_value() else None
 
     def _step(self, data: Nest) -> Nest:
-        task, recipe, results = self.task, self.recipe, MetricResults(self.task.adapter)
+        task, recipe, results = self.task, self.recipe, MetricResults(self.task)
         compiled: list[object] = []
 
         def run(current: Pass, step: Callable[[], Nest]) -> Nest:

@@ -28,5 +28,5 @@ class StepFunction:
         if batch.spec is None:
             return self.plain([batch.data] if self.mode is Mode.PREDICT else iter([batch.data]))
         if not self._for_one_batch:
-            self._for_one_batch = TracedStep(self.adapter.step(self.mode), self.adapter.model.jit_compile)
+            self._for_one_batch = TracedStep(self.adapter.step(self.mode), self.adapter.uses_xla())
         return self._for_one_batch(batch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -64,6 +64,10 @@ class Notes:
         self.updates: list[tuple[Optimizer, list[Storage]]] = []
         self.computes_loss = False
 
+    def add_gradients(self, gradients: Iterable[Nest], weights: Iterable[Storage | None]) -> None:
+        known = {id(gradient) for gradient, _ in self.gradients}
+        self.gradients += [pair for pair in zip(gradients, weights) if pair[0] is not None and id(pair[0]) not in known]
+
 
 class Pass:
     """One device's or one replica's way through a step, while that is traced. One device has no `piece`."""
@@ -78,6 +82,8 @@ class Pass:
         # The step's graph, and while a forward pass is traced for XLA, also the graph of that.
         self.graphs = [graphs.current_graph()]
         self.gathered: dict[int, tuple[Tensor, Nest]] = {}
+        # The outputs of compiled passes that have several. A tape cannot see how one of them leads to another.
+        self.compiled_outputs: dict[int, Tensor] = {}
         self._powers = powers
         self._losses = 0
         self._within: set[str] = set()

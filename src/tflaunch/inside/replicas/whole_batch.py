@@ -22,6 +22,7 @@ from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.outputs import Output
 from tflaunch.inside.replicas.tracing import Pass, current_pass
 
+MEANS = ("sum_over_batch_size", "mean", "auto")
 ARGUMENTS = ("x", "y", "y_pred", "sample_weight")
 # Keras's functions that mix rows. A trial on a few rows can miss that, as Dice is constant where all targets are zero.
 ACROSS_ROWS = {"dice", "tversky", "circle", "pearson_correlation", "concordance_correlation"}
@@ -31,10 +32,10 @@ def is_needed(adapter: ModelAdapter) -> bool:
     """Whether the loss and metrics must see all rows at once, as they do unless they are known to go row by row."""
     if adapter.overrides("compute_loss", "compute_metrics"):
         return True
-    losses, means = adapter.compiled_losses(), ("sum_over_batch_size", "mean", "auto")
+    losses = adapter.compiled_losses()
     return (
         len(losses) > 1
-        or any(getattr(loss.owner, "reduction", None) not in means for loss in losses)
+        or any(getattr(loss.owner, "reduction", None) not in MEANS for loss in losses)
         or not all(_row_by_row(adapter, each) for each in (*losses, *adapter.compiled_metrics()))
     )
 
@@ -89,6 +90,16 @@ def _compute(job: Job, method: Callable[..., Nest], is_loss: bool, reads_x: bool
     leading = [given.pop(name) for name in ARGUMENTS[: len(args)]]
     with current.within("loss"):
         return method(*leading, *args[len(ARGUMENTS) :], **given)
+
+
+def apply_mask(job: Job, apply: Callable[..., Nest], weights: Nest, mask: Nest, dtype: object, reduction: str) -> Nest:
+    """For a Keras 3 loss that a step calls by itself. `ignore_class` makes a mask too."""
+    weights, current = apply(weights, mask, dtype, reduction), current_pass(job)
+    if not (current and current.piece and current.is_in_own_graph()) or current.is_within("loss"):
+        return weights
+    if mask is None or reduction not in MEANS:
+        return weights
+    return tf.cast(_weighed_by_mask(current, mask, weights), weights.dtype)
 
 
 def _weighed_by_mask(current: Pass, mask: Any, sample_weight: Nest) -> Nest:

@@ -59,4 +59,7 @@ def _compiled(task: Task, call: Callable[..., Nest], used: list[object], *args: 
     for (holder, key, _), tensor in zip(found["kept"], kept):
         holder[key] = tensor
     used.append(call)
-    return tf.nest.pack_sequence_as(found["result"], [each.made_of(its) for each, its in zip(found["outputs"], parts)])
+    outputs = [each.made_of(its) for each, its in zip(found["outputs"], parts)]
+    if len(returned := [*outputs, *kept]) > 1:
+        current.compiled_outputs.update({id(each): each for each in returned})
+    return tf.nest.pack_sequence_as(found["result"], outputs)

@@ -13,8 +13,8 @@ from tflaunch.inside.compat.protocols import Nest, Storage, Tensor
 from tflaunch.inside.replicas import batches, on_replicas, recipe
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.group import Task
+from tflaunch.inside.replicas.metrics import MetricResults
 from tflaunch.inside.replicas.mirrors import Mirrors
-from tflaunch.inside.replicas.on_replicas import MetricResults
 from tflaunch.inside.replicas.recipe import Merge, Recipe
 from tflaunch.inside.replicas.tracing import Notes, Pass
 from tflaunch.inside.replicas.trial import observing
@@ -85,8 +85,13 @@ class Candidate(Traces):
                 return f"{self._variables.name(variable)} did not change, though the step can change it"
         return None
 
+    def open_logs(self) -> list[str]:
+        """The logs that could be a mean or a sum, as they stayed zero."""
+        names = [name for name in self._raw_logs if {Merge.MEAN, Merge.SUM} <= set(self._merges[name])]
+        return sorted({self._one_device.log_names[int(name.split()[1])] for name in names} - self.wrong_logs)
+
     def _step(self, data: Nest, damping: Tensor, powers: Tensor) -> Nest:
-        task, results = self._task, MetricResults(self._task.adapter)
+        task, results = self._task, MetricResults(self._task)
 
         def run(current: Pass, step: Callable[[], Nest]) -> Nest:
             logs = step()
@@ -111,7 +116,8 @@ class Candidate(Traces):
         """What each replica saw and changed, with nothing merged but the gradients."""
         rerun, mirrors = self.trace(reference.rows), self._task.job.state(Mirrors)
         reference.start.apply()
-        outputs = rerun([reference.rows.data, reference.damping, tf.constant(powers, tf.float32)])
+        arguments = [reference.rows.data, reference.damping, tf.constant(powers, tf.float32)]
+        outputs = rerun(arguments, reference.start.stand_ins)
         seen = [observing.sketches(each) for each in outputs]
         for name, variable in self._written().items():
             for observed, copy in zip(seen, mirrors.copies_of(variable)) if self._is_judged(variable) else ():

@@ -48,7 +48,13 @@ def sketches(tensors: dict[str, Any]) -> Observed:
 
 
 def change_of(variable: Storage, before: Any) -> list[float]:
-    return sketch(numbers(variable.numpy()) - numbers(before))
+    return sketch(numbers(variable.numpy()) - start_of(before))
+
+
+def start_of(before: Any) -> Any:
+    """What a change is counted from. A running minimum begins at infinity, or so high that float32 loses the change."""
+    flat = np.nan_to_num(numbers(before), posinf=0, neginf=0)
+    return flat.astype("float64") if flat.size <= SKETCH_SIZE else flat
 
 
 def numbers(value: Any) -> Any:

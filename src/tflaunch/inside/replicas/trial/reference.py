@@ -129,7 +129,7 @@ class Reference:
 
     def _observe(self, nudge: float) -> Observed:
         try:
-            tensors = self._rerun([self.rows.data, self.damping], self._on_host)
+            tensors = self._rerun([self.rows.data, self.damping], self.start.stand_ins, self._on_host)
         except (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError):
             if not self._on_host:
                 raise
@@ -149,9 +149,7 @@ class Reference:
         return {**observing.sketches(tensors), **changes}
 
     def _rounding(self) -> dict[str, float]:
-        lengths = {
-            name: float(np.linalg.norm(np.nan_to_num(value, posinf=0, neginf=0))) for name, value in self.values.items()
-        }
+        lengths = {name: _length(value) for name, value in self.values.items()}
         # A gradient that is really zero is the rounding error of terms as large as the other gradients.
         sizes = self._gradient_sizes
         largest = max((lengths[name] / math.sqrt(size) for name, size in sizes.items() if size), default=0.0)
@@ -160,18 +158,20 @@ class Reference:
             if name in sizes:
                 allowed[name] += 2 * self._nudge * largest * math.sqrt(sizes[name])
             elif name.startswith("variable"):
-                before = self.start.value_of(self._variables.written[int(name.split()[1])])
-                dtype = tf.as_dtype(np.asarray(before).dtype)
-                if dtype.is_floating:  # A small change to a large value is rounded to that value's last place.
-                    last_place = 2.0**-7 if dtype.size == 2 else 2.0**-22
-                    allowed[name] += last_place * float(
-                        np.linalg.norm(np.nan_to_num(observing.numbers(before), posinf=0, neginf=0))
-                    )
+                allowed[name] = self._rounding_of_change(name, lengths[name])
             elif name.startswith("shape"):
                 allowed[name] = 0.0
             else:
                 allowed[name] += 1e-6
         return allowed
+
+    def _rounding_of_change(self, name: str, length: float) -> float:
+        before = self.start.value_of(self._variables.written[int(name.split()[1])])
+        after = _length(self.values[name] + observing.sketch(observing.start_of(before)))
+        dtype = tf.as_dtype(np.asarray(before).dtype)
+        # A small change to a large value is rounded to that value's last place.
+        last_place = 0.0 if not dtype.is_floating else 2.0**-7 if dtype.size == 2 else 2.0**-22
+        return 8 * self._nudge * min(length, after) + last_place * after + 2.0**-50 * length
 
     def _calibrate(self) -> None:
         """Also allow for how much the step itself magnifies rounding. A unit on the edge of a ReLU flips in one run."""
@@ -180,6 +180,10 @@ class Reference:
         for name in self._allowed:
             spread = max(self.distance(name, np.array(run[name])) for run in runs)
             self._allowed[name] += 4 * spread if math.isfinite(spread) else 0
+
+
+def _length(value: Any) -> float:
+    return float(np.linalg.norm(np.nan_to_num(value, posinf=0, neginf=0)))
 
 
 def _nudge(task: Task, dtypes: set[int]) -> float:

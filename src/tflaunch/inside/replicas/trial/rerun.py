@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tflaunch.inside.compat import graphs
-from tflaunch.inside.compat.protocols import Nest, Tensor
+from tflaunch.inside.compat.protocols import Nest, Storage, Tensor
 from tflaunch.inside.replicas.adjustments import USES_BATCH_STATISTICS
 
 NOISE = re.compile(r"Random|Multinomial|TruncatedNormal|Shuffle$|Sampler$|SampleDistorted|^Stateful(Uniform|Standard)")
@@ -49,13 +49,17 @@ class Rerun:
             graphs.add_function(function)
         self._names = [each.signature.name for each in functions]
 
-    def __call__(self, arguments: Sequence[Nest], on_host: bool = False) -> Nest:
+    def __call__(self, arguments: Sequence[Nest], stand_ins: Mapping[int, Storage], on_host: bool = False) -> Nest:
+        """`stand_ins` are used in place of the variables whose handles have these ids."""
+        captured = [
+            stand_ins[id(each)].handle if id(each) in stand_ins else each for each in self.concrete.captured_inputs
+        ]
         given = [each for each in tf.nest.flatten(arguments, expand_composites=True) if each is not None]
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
         config.graph_options.rewrite_options.disable_meta_optimizer = True  # It would cost more than it saves.
         with tf.device("/device:CPU:0" if on_host else None):
             outputs: list[Tensor] = tf.raw_ops.StatefulPartitionedCall(
-                args=[*given, *self.concrete.captured_inputs],
+                args=[*given, *captured],
                 Tout=[each.dtype for each in self.concrete.outputs],
                 f=self._names[0],
                 config_proto=config.SerializeToString(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -27,7 +28,8 @@ class Verdict(NamedTuple):
     recipe: Recipe
     difference: str | None
     doubt: str | None
-    wrong_logs: list[str]
+    wrong_logs: Sequence[str] = ()
+    open_logs: Sequence[str] = ()
 
 
 class Trial:
@@ -52,7 +54,7 @@ class Trial:
         assert batch.rows
         if doubt := self._irreversible():
             self._candidates[0].trace(rows.sample(group, batch, self.count, 0))
-            return Verdict(self._candidates[0].recipe(), None, doubt, [])
+            return Verdict(self._candidates[0].recipe(), None, doubt)
         # More rows than a replica takes may not fit on a GPU.
         on_host = group.on_gpus and self.count > -(-batch.rows // group.replicas)
         doubts = []
@@ -73,8 +75,8 @@ class Trial:
                     break
         doubt = doubts[0] if all(doubts) else best.unseen()
         if best.difference and (self.rerun.has_other_noise or doubts[-1]):
-            return Verdict(best.recipe(), None, doubts[-1] or "its random numbers cannot be held fixed", [])
-        return Verdict(best.recipe(), best.difference, doubt, sorted(best.wrong_logs))
+            return Verdict(best.recipe(), None, doubts[-1] or "its random numbers cannot be held fixed")
+        return Verdict(best.recipe(), best.difference, doubt, sorted(best.wrong_logs), best.open_logs())
 
     def close(self) -> None:
         for traces in (self._one_device, *self._candidates):

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.protocols import Graph, Storage
 from tflaunch.inside.replicas.collectives import EXCHANGED
 from tflaunch.inside.replicas.group import Task
-from tflaunch.inside.replicas.mirrors import Mirrors
-from tflaunch.inside.replicas.on_replicas import leaf_metrics
+from tflaunch.inside.replicas.metrics import leaf_metrics
+from tflaunch.inside.replicas.mirrors import Mirrors, copy_on
 from tflaunch.inside.replicas.tracing import Notes
 from tflaunch.inside.replicas.trial.rerun import is_noise
 
@@ -71,6 +72,8 @@ class Start:
         self._mirrors = task.job.state(Mirrors)
         self._variables = variables
         self._saved: dict[int, tuple[Storage, Any]] = {}
+        # The variables that the step only reads are never changed, as another thread may be using the model.
+        self.stand_ins: dict[int, Storage] = {}
         self._written = set(map(key, variables.written))
         # A weight or a factor that is zero for now would hide the part of the step behind it.
         self._filled = {
@@ -100,15 +103,21 @@ class Start:
 
     def restore(self) -> None:
         for variable, value in self._saved.values():
-            self._assign(variable, value)
+            if key(variable) in self._written:
+                variable.assign(value, read_value=False)
+            self._mirrors.refresh([variable])
 
     def _save(self, keys: Iterable[int]) -> None:
         wanted = set(keys) - self._saved.keys()
         self._saved.update({key(each): (each, each.numpy()) for each in self._variables.used if key(each) in wanted})
 
     def _assign(self, variable: Storage, value: Any) -> None:
-        variable.assign(value, read_value=False)
-        self._mirrors.refresh([variable])
+        if key(variable) not in self._written and key(variable) not in self.stand_ins:
+            self.stand_ins[key(variable)] = copy_on(variable.device, variable)
+        first, *others = self._mirrors.copies_of(variable)
+        for copy in (self.stand_ins.get(key(variable), first), *others):
+            with tf.device(copy.device):
+                copy.assign(value, read_value=False)
 
 
 def _noise(like: Any, size: float, offset: float, dtype: Any = None) -> Any:
