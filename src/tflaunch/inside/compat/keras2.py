@@ -167,7 +167,7 @@ class Keras2Model(ModelAdapter):
 
     def compiled_losses(self) -> list[Computation]:
         compiled = self._private.compiled_loss
-        losses = sys.modules["tensorflow"].nest.flatten(compiled._losses) if compiled else []
+        losses = sys.modules["tensorflow"].nest.flatten(compiled._losses) if compiled and compiled.built else []
         return [
             Computation(loss, getattr(loss, "fn", None), getattr(loss, "_fn_kwargs", {})) for loss in losses if loss
         ]

@@ -157,7 +157,7 @@ class Keras3Model(ModelAdapter):
 
     def compiled_metrics(self) -> list[Computation]:
         compiled = self._private._compile_metrics
-        groups = compiled._flat_metrics + compiled._flat_weighted_metrics if compiled else []
+        groups = compiled._flat_metrics + compiled._flat_weighted_metrics if compiled and compiled.built else []
         metrics = [metric for group in groups if group for metric in group.metrics]
         return [Computation(each, getattr(each, "_fn", None), getattr(each, "_fn_kwargs", {})) for each in metrics]
 
