@@ -145,12 +145,9 @@ class Keras3Model(ModelAdapter):
 
     def compiled_losses(self) -> list[Computation]:
         compiled = self._private._compile_loss
-        if compiled is None:
+        if compiled is None or not compiled.built:
             return []
-        if self._release >= (3, 7):  # Both are None until the loss is first computed.
-            losses = [each.loss for each in compiled._flat_losses or ()]
-        else:
-            losses = compiled.flat_losses or []
+        losses = [each.loss for each in compiled._flat_losses] if self._release >= (3, 7) else compiled.flat_losses
         return [
             Computation(loss, getattr(loss, "fn", None), getattr(loss, "_fn_kwargs", {})) for loss in losses if loss
         ]
