@@ -23,7 +23,7 @@ OTHERS = {
     "fold_of_a_dataset": "its input",
     "contents_of_a_file": "its input",
     "later_batch_of_a_generator": "its input",
-    "schedule_that_asks_a_trial": "its LearningRateScheduler cannot be compared",
+    "schedule_that_asks_a_trial": "its callbacks",
     "patience": "the callbacks that may end it",
     "fewer_epochs": "its length",
 }

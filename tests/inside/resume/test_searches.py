@@ -49,4 +49,4 @@ def test_a_search_that_is_seeded_only_once_goes_on_from_within_a_trial(machine):
     assert cpu.tflaunch(*SAVING, *job, env={"STOP_AT": 18}).returncode == 143
     finished = cpu.tflaunch(*SAVING, *job)
     assert learnt(finished) == learnt(machine(None).run("python", *job))
-    assert "differs in its starting weights" in finished.stderr
+    assert "had done 1 of 3 epochs and 2 step(s)" in finished.stderr

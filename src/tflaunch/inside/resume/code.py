@@ -93,12 +93,6 @@ def is_users_file(file: str | None) -> bool:
     return bool(file) and not ("-packages/" in str(file) or str(file).startswith(_NOT_THE_USERS))
 
 
-def is_third_party(kind: type) -> bool:
-    """Whether this class is from an installed library other than those that tflaunch knows how to look into."""
-    file = str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
-    return "-packages/" in file and not kind.__module__.startswith(("tensorflow.", "keras.", "tf_keras.", "numpy"))
-
-
 def is_users(kind: type) -> bool:
     """Whether this class is the script's or its project's, as opposed to an installed library's."""
     module = sys.modules.get(kind.__module__)

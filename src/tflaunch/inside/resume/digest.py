@@ -264,20 +264,8 @@ class Digest:
         elif all(map(code.is_users, kind.__mro__[:-1])) and not _changed_by(kind):
             self.add(kind)
             self._add_mapping(own)
-        elif code.is_users(kind) or any(hasattr(kind, name) for name in _WAYS_OF_USE):
-            self._add_inner_parts(thing, own)
         else:
-            self.write(kind.__name__)
-            if code.is_third_party(kind) and not self._library_depth:
-                self._add_opaque(thing)
-
-    def _add_opaque(self, thing: object) -> None:
-        """Such as Optuna's trial. The attributes that the code names count, but what a method returns is unknown."""
-        for name in sorted(frozenset().union(*(usage.mentioned for usage in self.usages)).intersection(dir(thing))):
-            if callable(value := getattr(thing, name)):
-                self.is_complete = False
-            elif isinstance(value, (*SCALARS, dict, list, tuple)):
-                self.add((name, value))
+            self._add_inner_parts(thing, own)
 
     def _add_inner_parts(self, thing: object, own: dict[str, object]) -> None:
         kind: Any = type(thing)
@@ -298,8 +286,6 @@ class Digest:
 
 
 _TF_DATA = ("tensorflow.python.data.", "tensorflow.python.distribute.input_lib")
-# A library's object is looked into if it can yield or change data, or is a callback. A logger, for one, is not.
-_WAYS_OF_USE = ("__getitem__", "__iter__", "__next__", "__call__", "on_epoch_end")
 _SET_BY_KERAS = ("params", "model", "_model", "validation_data")
 
 

@@ -54,7 +54,6 @@ def tuner(seeds=True):
 
 
 def tuner_seeded_once():
-    """A trial's starting weights depend on the trials before it, which the rerun leaves out."""
     keras.utils.set_random_seed(0)
     return tuner(seeds=False)
 
