@@ -3,11 +3,12 @@
 import contextlib
 
 from benchmarks.pairs import report
-from benchmarks.training import RETURN_MEMORY
 from tests.support import Machine
 
 SIZE_MIB = 500e6 / 2**20
 PAIRS, STARTS = 7, 2
+# Left to itself, glibc keeps freed memory by chance, which would count in the peak.
+RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 2**16}
 # With `time`, it prints each epoch's pause and the seconds of a save_weights. Otherwise it prints its peak memory.
 TRAINER = """
 import glob, os, resource, sys, time
