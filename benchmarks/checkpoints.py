@@ -1,6 +1,7 @@
 """How long a save pauses training with 500 MB of variables, beside `save_weights`, and the memory that it takes."""
 
 import contextlib
+import shutil
 
 from benchmarks.pairs import report
 from tests.support import Machine
@@ -49,6 +50,8 @@ def save(scratch):
         machine.write("train.py", TRAINER)
 
         def figures(*arguments, env=None):
+            # The trainer waits for each save only if this folder exists.
+            shutil.rmtree(machine.dir / "saved", ignore_errors=True)
             finished = machine.tflaunch("run", *arguments, env=env, timeout=None)
             assert finished.returncode == 0, finished.stderr
             return [[float(figure) for figure in line.split()] for line in finished.stdout.splitlines()]
