@@ -31,6 +31,7 @@ def test_each_fit_that_stays_on_one_device_has_a_notice_with_the_scripts_line(cp
 
 
 @pytest.mark.full
+@pytest.mark.versions(keras3=True)  # Keras 2 keeps to the state at `compile`.
 def test_freezing_a_layer_without_compiling_again_gets_a_warning(cpu):
     script = """
         import keras, numpy as np, sys

@@ -37,11 +37,14 @@ TOLERANCE = {"mixed_float16": 5e-3, "weights_of_several_dtypes": 5e-3}
 APART = ["common", "random_model", "own_strategy", "two_threads_at_once"]
 SCRIPTS = sorted(path.stem for path in (ROOT / "tests/corpus").glob("*.py") if path.stem not in APART)
 DISTRIBUTED = [name for name in SCRIPTS if name not in ON_ONE_DEVICE]
-# Under plain Python these fail on Keras 2.
-KERAS_3_ONLY = [
-    *("clipping_and_averaging", "flat_output_with_sample_weights", "gradient_accumulation", "noisy_optimizer"),
-    *("rarely_ignored_class", "text", "wrong_input_then_right"),
-]
+# Before these releases of Keras, the script fails under plain Python.
+NEEDS_KERAS = {
+    **dict.fromkeys(["clipping_and_averaging", "flat_output_with_sample_weights", "gradient_accumulation"], (3,)),
+    **dict.fromkeys(["noisy_optimizer", "text", "wrong_input_then_right"], (3,)),
+    **dict.fromkeys(["built_in_callbacks", "fixed_batch_size", "fixed_batch_size_at_run_time"], (2, 13)),
+    **dict.fromkeys(["jit_compiled", "loop_with_the_jobs_strategy", "save_load_and_go_on"], (2, 13)),
+    **dict.fromkeys(["synchronized_batch_norm", "synchronized_batch_norm_after_a_mask"], (2, 13)),
+}
 OWN_CODE = ["own_train_step", "own_step_with_own_update", "own_compute_loss", "added_loss"]
 ON_WORKERS_IN_CI = [
     *("added_losses_of_each_kind", "callbacks_that_write_by_any_means", "functional_inputs_and_outputs"),
@@ -76,11 +79,14 @@ def run_corpus(folders, release, names, *launcher, **env):
 
 
 def is_runnable(release, name):
-    return release.keras_release >= (3,) or name not in KERAS_3_ONLY
+    return release.keras_release >= NEEDS_KERAS.get(name, ())
 
 
 def stays_on_one_device(release, name):
-    return name == "steps_per_execution" and (3,) <= release.keras_release < (3, 7)
+    """The reason, if this release cannot distribute a script that the newest can."""
+    if name == "steps_per_execution" and (3,) <= release.keras_release < (3, 7):
+        return "upgrade Keras"
+    return "ignore_class" if name == "rarely_ignored_class" and release.keras_release < (3,) else None
 
 
 def wanted(request, release):
@@ -93,7 +99,7 @@ def wanted(request, release):
 @pytest.fixture(autouse=True)
 def skip_what_this_keras_lacks(request, release):
     if not is_runnable(release, request.node.callspec.params.get("name")):
-        pytest.skip("the script needs Keras 3")
+        pytest.skip("the script needs a later Keras")
 
 
 @pytest.fixture(scope="module")
@@ -142,8 +148,8 @@ def assert_all_ran(name, count, *records):
 def assert_right_on_two_devices(release, name, record, reference):
     assert_same_numbers(name, record, reference)
     notices = [line for line in record["said"].splitlines() if line.startswith("tflaunch:")]
-    if stays_on_one_device(release, name):
-        assert ("upgrade Keras" in record["said"], record["replicas"]) == (True, {})
+    if reason := stays_on_one_device(release, name):
+        assert (reason in record["said"], record["replicas"]) == (True, {})
     elif name in ON_ONE_DEVICE:
         (notice,) = [line for line in notices if "sit idle" in line]
         assert (ON_ONE_DEVICE[name] in notice, "to use them" in notice) == (True, True), notice
@@ -178,9 +184,9 @@ def test_a_sample_on_tf_keras(tmp_path_factory, release):
     "name", [name if name in ON_WORKERS_IN_CI else pytest.param(name, marks=pytest.mark.full) for name in DISTRIBUTED]
 )
 def test_on_two_workers(name, alone, two_workers, release, cpu):
-    if stays_on_one_device(release, name):
+    if reason := stays_on_one_device(release, name):
         refused = cpu.tflaunch("run", "--set", "workers=2", ROOT / f"tests/corpus/{name}.py")
-        assert (refused.returncode, "upgrade Keras" in refused.stderr) == (78, True)
+        assert (refused.returncode, reason in refused.stderr) == (78, True)
         return
     chief, other = two_workers[name], two_workers[f"{name}.1"]
     assert_same_numbers(name, chief, alone[name])

@@ -144,7 +144,7 @@ class Keras3Model(ModelAdapter):
         return optimizer.variables
 
     def compiled_losses(self) -> list[Computation]:
-        compiled = self._private._compile_loss
+        compiled = getattr(self.model, "_compile_loss", None)  # Keras 3.5 sets it in `compile`.
         if compiled is None or not compiled.built:
             return []
         losses = [each.loss for each in compiled._flat_losses] if self._release >= (3, 7) else compiled.flat_losses
@@ -153,7 +153,7 @@ class Keras3Model(ModelAdapter):
         ]
 
     def compiled_metrics(self) -> list[Computation]:
-        compiled = self._private._compile_metrics
+        compiled = getattr(self.model, "_compile_metrics", None)
         groups = compiled._flat_metrics + compiled._flat_weighted_metrics if compiled and compiled.built else []
         metrics = [metric for group in groups if group for metric in group.metrics]
         return [Computation(each, getattr(each, "_fn", None), getattr(each, "_fn_kwargs", {})) for each in metrics]

@@ -18,6 +18,7 @@ from tflaunch.inside.compat.protocols import Nest, Optimizer, Tensor
 from tflaunch.inside.job import Job
 from tflaunch.inside.replicas import collectives, recipe
 from tflaunch.inside.replicas.tracing import Loss, Pass, current_pass
+from tflaunch.inside.replicas.whole_batch import MEANS
 
 SEED_STRIDE = 1_000_003
 # The name of a constant in a trial's graph. Set to false, it makes batch norm use its moving statistics.
@@ -123,9 +124,15 @@ def scale_loss(job: Job, scale: Callable[[Tensor], Tensor], loss: Tensor) -> Ten
     return loss if _on_replica(job) else scale(loss)
 
 
-def as_on_one_device(job: Job, call: Callable[[object], Nest], loss: object) -> Nest:
+def as_on_one_device(job: Job, call: Callable[[object], Nest], loss: Any) -> Nest:
     """Under a strategy, Keras 2's losses refuse to take a mean."""
-    with graphs.without_strategy() if _on_replica(job) else contextlib.nullcontext():
+    if not (current := _on_replica(job)):
+        return call(loss)
+    is_called_by_step = not current.is_within("loss") and current.task.adapter.is_built_in(loss)
+    # A trial would miss this if its rows had none of that class.
+    if is_called_by_step and loss.reduction in MEANS and loss.get_config().get("ignore_class") is not None:
+        raise ValueError("a loss with ignore_class needs the whole batch, which it gets only through compute_loss")
+    with graphs.without_strategy():
         return call(loss)
 
 

@@ -106,8 +106,9 @@ def cut(batch: Nest, start: int, stop: int) -> Nest:
             return part if part is None else part[start:stop]
         corner = tf.cast([start] + [0] * (part.shape.rank - 1), tf.int64)
         piece = tf.sparse.slice(part, corner, tf.concat([tf.cast([stop - start], tf.int64), part.dense_shape[1:]], 0))
-        piece.set_shape([None, *part.shape[1:]])
-        return piece
+        # The sizes that are known go in as constants, so that layers still find them in the shape.
+        sizes = [piece.dense_shape[axis] if size is None or not axis else size for axis, size in enumerate(part.shape)]
+        return tf.SparseTensor(piece.indices, piece.values, tf.stack([tf.cast(size, tf.int64) for size in sizes]))
 
     # Cut on the host, so that each device is sent only its own rows.
     with tf.device("/device:CPU:0"):
