@@ -6,8 +6,9 @@ from tests import simulator
 from tests.support import Machine
 from tests.versions import matrix
 
-# A shell starts a background job with Ctrl-C ignored, and the processes under test would inherit that.
+# A shell starts a background job with Ctrl-C ignored, and nohup ignores SIGHUP. Jobs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_generate_tests(metafunc):
