@@ -10,6 +10,8 @@ IN_CI = {
     "one_row": "its input",
     "constant_in_a_map": "its input",
     "schedule": "its callbacks",
+    "table_in_a_called_function": "differs in its input",
+    "setting_with_the_name_of_what_it_sets": "differs in its callbacks",
 }
 OTHERS = {
     "one_starting_weight": "its starting weights",
@@ -24,8 +26,21 @@ OTHERS = {
     "contents_of_a_file": "its input",
     "later_batch_of_a_generator": "its input",
     "schedule_that_asks_a_trial": "its callbacks",
-    "patience": "the callbacks that may end it",
+    "patience": "differs in its callbacks",
     "fewer_epochs": "its length",
+    "saved_dataset": "differs in its input",
+    "files_whose_names_a_map_makes": "its input cannot be compared",
+    "first_value_of_a_callbacks_state": "what its callbacks hold",
+    "setting_named_like_a_path": "differs in its callbacks",
+    "option_with_a_computed_key": "what its callbacks hold",
+    "options_as_keywords": "differs in its callbacks",
+    "date": "differs in its input",
+    "value_without_attributes": "differs in its input",
+    "class_weight_like_a_clock": "its class_weight",
+    "metric_of_an_eager_model": "its metrics",
+    "monitor": "what its callbacks hold",
+    "callback_that_writes_logs": "differs in its callbacks",
+    "callback_that_changes_the_input": "differs in its callbacks",
 }
 
 
@@ -41,21 +56,25 @@ def run_twice(cpu, names):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [IN_CI, pytest.param(OTHERS, marks=pytest.mark.full)], ids=["some", "others"])
-def test_a_changed_fit_trains_says_why_and_keeps_the_other_file(cpu, changes):
+def test_a_changed_fit_trains_says_why_and_keeps_the_other_file(cpu, subtests, changes):
     _, files, second = run_twice(cpu, changes)
     for name, reason in changes.items():
-        assert (len(second[name].steps), reason in second[name].said) == (2, True), (name, second[name].said)
+        with subtests.test(name):
+            assert (len(second[name].steps), reason in second[name].said) == (2, True), (name, second[name].said)
     assert len(files) == len(changes)
     assert {path: path.read_bytes() for path in cpu.dir.glob("saved/fit*")} == files
 
 
 @pytest.mark.slow
 def test_the_same_fit_is_skipped_and_one_with_other_kernels_is_resumed_once(cpu):
-    same = ["nothing", "line_names_and_earlier_fits"]
-    first, _, second = run_twice(cpu, [*same, "kernels_of_an_unfinished_fit"])
+    same = ["nothing", "line_names_and_earlier_fits", "same_files_and_table", "unused_option_and_a_start_time"]
+    first, _, second = run_twice(cpu, [*same, "kernels_of_an_unfinished_fit", "monitor_of_an_unfinished_fit"])
     for name in same:
         assert (second[name].steps, second[name].result) == ([], first[name].result), second[name].said
     redrawn = second["kernels_of_an_unfinished_fit"]
     assert [epoch for epoch, _ in redrawn.steps] == [1, 1, 0, 0, 1, 1]
     assert redrawn.said.count("differs in its starting weights, as it may without a seed") == 1
+    watched = second["monitor_of_an_unfinished_fit"]
+    assert (len(watched.steps), watched.result) == (2, True), watched.said
+    assert "differs in ModelCheckpoint;" in watched.said
     assert list((cpu.dir / "saved").iterdir()) == []

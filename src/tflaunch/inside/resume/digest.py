@@ -1,6 +1,6 @@
 """A checksum of anything that training may depend on: data, datasets, graphs, and code with the values that it uses.
 
-Names that Keras numbers, line numbers and clock readings are left out, as they differ between runs of the same thing.
+Names that Keras numbers, line numbers and start times are left out, as they differ between runs of the same thing.
 """
 
 from __future__ import annotations
@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import copyreg
+import datetime
 import enum
 import functools
 import gc
@@ -20,7 +22,7 @@ import re
 import stat
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -35,27 +37,52 @@ SAMPLED_BYTES = 1 << 16
 DEEPEST_LIBRARY_OBJECT = 6
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-BY_REPR = (enum.Enum, range, slice, np.dtype, tf.DType, tf.TensorShape, tf.TypeSpec)
+BY_REPR = (enum.Enum, range, slice, datetime.timedelta, np.dtype, tf.DType, tf.TensorShape, tf.TypeSpec)
 UNCOMPARED_KEYS = ("name", "shared_object_id", "jit_compile")
 # The name of a file or of a run, which may have the time or a job's number in it.
-PLACE = re.compile(r"/|\d{4}")
-PLACE_ATTRIBUTE = re.compile(r"dir(ectory)?(_|$)|path|file|folder|^_?verbose$")
+PLACE = re.compile(r"^/|\d{4}")
+PLACE_ATTRIBUTE = re.compile(r"(dir|directory|path|folder|(^|_|log)file(name)?)s?$")
+LENGTH_OPTION = re.compile(r"epoch|step")
+IN_MEMORY_SOURCES = ("TensorDataset", "TensorSliceDataset", "SparseTensorSliceDataset", "RangeDataset", "RandomDataset")
+
+
+class _Place(NamedTuple):
+    """How the digest has come to a value."""
+
+    is_drawn: bool = False
+    # The variable or attribute that holds it, and the keys below that.
+    names: tuple[str, ...] = ()
+    library_depth: int = 0
+    # Whether it is inside a library's object other than a callback, such as a search's record of its trials.
+    is_foreign: bool = False
+
+
+class _Record(NamedTuple):
+    """Values by name, such as the script's options. They are added once it is known which the code names."""
+
+    values: dict[str, object]
+    place: _Place
+    # All the names by which the code reaches it.
+    holders: set[str]
+    only_mentioned: bool
 
 
 class Digest:
-    """Two checksums: `fixed`, and `drawn` for what a random generator or earlier use may have made different.
+    """Checksums: `fixed`, and `drawn` for what chance or earlier use may have made different, or what may not matter.
 
-    With `settings_only`, paths and whatever the code itself changes are left out, as suits a callback.
+    `own` is `fixed` without the insides of libraries' objects. With `settings_only`, as suits a callback, paths are
+    drawn too. `length` is the number of epochs or steps to run, which may grow.
     """
 
-    def __init__(self, *values: object, settings_only: bool = False) -> None:
-        self._sums = (hashlib.sha256(), hashlib.sha256())
+    def __init__(self, *values: object, settings_only: bool = False, length: int | None = None) -> None:
+        self._sums = (hashlib.sha256(), hashlib.sha256(), hashlib.sha256())
         self._settings_only = settings_only
-        self._drawn = False
+        self._length = length
+        self._place = _Place()
         self._selected = False
-        self._library_depth = 0
         self._seen: list[dict[int, tuple[int, object]]] = [{}, {}]
-        self._records: collections.deque[tuple[Mapping[str, object], bool, bool]] = collections.deque()
+        self._holders: dict[int, set[str]] = collections.defaultdict(set)
+        self._records: collections.deque[_Record] = collections.deque()
         self.usages: list[code.Usage] = []
         # The global and enclosing variables that the script's code changes, with their values.
         self.changed_outside: dict[str, object] = {}
@@ -65,47 +92,75 @@ class Digest:
         self.reads_generator = False
         self.has_shuffle = False
         self.has_state = False
+        self.has_sampled_files = False
+        # Whether the dataset's stages so far yield text, such as files' names, that they have read or put together.
+        self.has_unseen_text = False
         try:
             for value in values:
                 self.add(value)
-            while self._records:
-                self._add_record(*self._records.popleft())
+            self._add_records()
         except Exception as error:  # The script's objects may raise anything when they are looked at.
             debug(f"cannot look into a {type(value).__name__}: {error!r}")
             self.is_complete = False
         self._seen.clear()
-        self.fixed, self.drawn = (each.hexdigest()[:32] for each in self._sums)
+        self._holders.clear()
+        self.fixed, self.drawn, self.own = (each.hexdigest()[:32] for each in self._sums)
 
     def write(self, *parts: object) -> None:
-        self._sums[self._drawn].update(repr(parts).encode())
+        self._update(repr(parts).encode())
+
+    def _update(self, data: bytes | memoryview, is_own: bool = True) -> None:
+        self._sums[self._place.is_drawn].update(data)
+        if is_own and self._settings_only and not (self._place.is_drawn or self._place.is_foreign):
+            self._sums[2].update(data)
 
     def add_drawn(self, value: object, drawn: bool = True) -> None:
-        before, self._drawn = self._drawn, self._drawn or drawn
+        self._add_at(self._place._replace(is_drawn=self._place.is_drawn or drawn), value)
+
+    def _add_at(self, place: _Place, value: object) -> None:
+        before, self._place = self._place, place
         self.add(value)
-        self._drawn = before
+        self._place = before
 
     def add(self, value: Any) -> None:
-        if isinstance(value, (*SCALARS, os.PathLike)):
+        if isinstance(value, (*SCALARS, os.PathLike, datetime.date)):
             self._add_scalar(value)
         elif isinstance(value, BY_REPR):
             self.write(value)
         elif isinstance(value, tuple):  # Whether equal tuples are one object is up to the compiler.
             self._add_items(value)
-        elif id(value) in (seen := self._seen[self._drawn]):
-            self.write("again", seen[id(value)][0])
         else:
-            seen[id(value)] = len(seen), value  # It is kept, so that no other value takes its id.
-            self._add_once(value)
+            self._holders[id(value)].update(self._place.names)
+            if id(value) in (seen := self._seen[self._place.is_drawn]):
+                self._update(repr(("again", seen[id(value)][0])).encode(), is_own=False)
+            else:
+                seen[id(value)] = len(seen), value  # It is kept, so that no other value takes its id.
+                self._add_once(value)
 
     def _add_scalar(self, value: Any) -> None:
         if isinstance(value, (str, os.PathLike)):
-            if not self._settings_only:
-                self.write(os.fspath(value))
-                self.add_drawn(sample_of(value))  # It may be a log or a cache.
-            elif isinstance(value, str) and not PLACE.search(value):
-                self.write(value)
-        elif not clocks.is_reading(value):
+            text = str(os.fspath(value))
+            if self._settings_only and PLACE.search(text) and not self._place.is_drawn:
+                self.add_drawn(text)
+            else:
+                self.write(text)
+                self.add_drawn(self._sample(text))  # It may be a log or a cache.
+        elif self._is_time(value) and not self._place.is_drawn:
+            self.add_drawn(value)
+        elif not clocks.is_of_this_process(value):
             self.write(value.item() if isinstance(value, np.generic) else value)
+
+    def _is_time(self, value: object) -> bool:
+        """Whether a clock may have given this."""
+        if isinstance(value, datetime.date):
+            return abs(value.toordinal() - datetime.date.today().toordinal()) * 86400 < clocks.MONTH_S
+        if clocks.may_be_monotonic(value):
+            return any(not usage.mentioned.isdisjoint(clocks.MONOTONIC_CLOCKS) for usage in self.usages)
+        return clocks.is_recent(value)
+
+    def _sample(self, path: object) -> bytes | None:
+        self.has_sampled_files |= (sample := sample_of(path)) is not None
+        return sample
 
     def _add_once(self, value: Any) -> None:
         if isinstance(value, Mapping):
@@ -140,16 +195,47 @@ class Digest:
 
     def _add_mapping(self, mapping: Mapping[Any, object]) -> None:
         if self.usages and all(isinstance(key, str) for key in mapping):
-            self._records.append((mapping, self._drawn, mapping is os.environ))
+            self._keep_record(mapping, mapping, only_mentioned=mapping is os.environ)
         else:
             self._add_items(mapping.items())
 
-    def _add_record(self, record: Mapping[str, object], drawn: bool, only_mentioned: bool) -> None:
-        """Of the script's options, only those that the code names count: `args.epochs` may change."""
-        mentioned = frozenset().union(*(usage.mentioned for usage in self.usages)) & record.keys()
-        for name, value in record.items():
-            if name in mentioned or not (only_mentioned or (mentioned and isinstance(value, SCALARS))):
-                self.add_drawn((name, value), drawn)
+    def _keep_record(self, owner: object, values: Mapping[str, object], only_mentioned: bool) -> None:
+        holders = set() if owner is os.environ else self._holders[id(owner)]
+        self._records.append(_Record(dict(values), self._place, holders, only_mentioned))
+
+    def _add_records(self) -> None:
+        """Of the script's options, those that the code names count: `args.epochs` may change."""
+        done: list[_Record] = []
+        while self._records:
+            count = len(self.usages)
+            while self._records:
+                done.append(record := self._records.popleft())
+                names = self._in_usages("mentioned") & record.values.keys()
+                if not record.only_mentioned:
+                    names |= {key for key, each in record.values.items() if not (names and isinstance(each, SCALARS))}
+                self._add_options(record, names)
+            if len(self.usages) > count:  # The code that these have led to may name more of them.
+                self._records.extend(record._replace(only_mentioned=True) for record in done)
+                done = []
+        used_whole, parameters = self._in_usages("used_whole"), self._in_usages("parameters")
+        for record in (each for each in done if each.holders & used_whole):
+            # As in `decay(**options)` or `options[name]`. Which of the others that reads cannot be known.
+            self._add_options(record, parameters)
+            self._add_options(record, {key for key, each in record.values.items() if self._is_option(key, each)}, True)
+        if self._records:
+            self._add_records()
+
+    def _in_usages(self, field: str) -> set[str]:
+        return set().union(*(getattr(usage, field) for usage in self.usages))
+
+    def _add_options(self, record: _Record, names: set[str], drawn: bool = False) -> None:
+        for name in [name for name in record.values if name in names]:
+            place = record.place._replace(is_drawn=record.place.is_drawn or drawn, names=(*record.holders, name))
+            self._add_at(place, (name, record.values.pop(name)))
+
+    def _is_option(self, name: str, value: object) -> bool:
+        is_length = type(value) is int and value == self._length and LENGTH_OPTION.search(name.lower())
+        return _is_data(value) and not (is_length or name.startswith("__"))
 
     def _add_array(self, array: Any) -> None:
         if getattr(array, "dtype", None) in (tf.resource, tf.variant) if tf.is_tensor(array) else False:
@@ -168,10 +254,10 @@ class Digest:
         ):
             self.write(chunk.dtype.name)
             if chunk.dtype.kind not in "OSUT":
-                self._sums[self._drawn].update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+                self._update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
             elif all(isinstance(item, SCALARS) for item in chunk.flat):
                 items = chunk.reshape(-1).tolist()
-                self.write(items, [sample_of(item) for item in items[:: len(items) // SAMPLED_FILES + 1]])
+                self.write(items, [self._sample(item) for item in items[:: len(items) // SAMPLED_FILES + 1]])
             else:
                 self._add_items(chunk.flat)
 
@@ -182,10 +268,22 @@ class Digest:
         if not compat.passes_through(dataset):
             self.write(compat.kind_of(dataset))
         before, self._selected = self._selected, self._selected or compat.selects_rows(dataset)
+        is_stage, beside = isinstance(dataset, tf.data.Dataset), (self.has_sampled_files, self.has_unseen_text)
+        is_source = is_stage and not any(isinstance(each, tf.data.Dataset) for each in _flattened(parts))
+        reads_files = is_source and compat.kind_of(dataset) not in IN_MEMORY_SOURCES
+        self.has_sampled_files &= not reads_files
+        self.has_unseen_text &= not is_stage
         for name, part in parts.items():
             self.has_shuffle |= name in compat.SEED_ATTRIBUTES
             self.reads_generator |= name == "generator"
             self.add_drawn(part, name in compat.SEED_ATTRIBUTES and not self._selected)
+            if reads_files and isinstance(part, (str, os.PathLike)) and os.path.isdir(part):
+                self.add_drawn(
+                    [os.path.join(at, each) for at, _, files in sorted(os.walk(str(part))) for each in sorted(files)]
+                )
+        self.is_complete &= self.has_sampled_files or not reads_files
+        self.has_sampled_files |= beside[0]
+        self.has_unseen_text |= beside[1] or reads_files
         self._selected = before
 
     def _add_code(self, thing: Any) -> None:
@@ -195,14 +293,13 @@ class Digest:
             self._add_items([thing.__func__, thing.__self__])
         elif isinstance(thing, types.ModuleType):
             if code.is_users_file(getattr(thing, "__file__", None)):
-                self._records.append((dict(vars(thing)), self._drawn, True))
+                self._keep_record(thing, vars(thing), only_mentioned=True)
         elif isinstance(thing, type):
             self.write(thing.__name__)
             for kind in filter(code.is_users, thing.__mro__):
                 self._add_items(code.methods_of(kind))
-                self._add_named(
-                    {name: value for name, value in vars(kind).items() if name[0] != "_"}, _changed_by(kind)
-                )
+                members = {name: value for name, value in vars(kind).items() if _is_class_setting(name, value)}
+                self._add_named(members, _changed_by(kind))
         else:
             cells = {}
             for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):
@@ -215,7 +312,7 @@ class Digest:
         self.runs_python = True
         if frame := generator.gi_frame:
             self._add_body(frame.f_code, frame.f_globals, {})
-            given = (*frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount],)
+            given = code.parameters_of(frame.f_code)
             own = set(frame.f_code.co_varnames) - set(given) if generator.gi_frame.f_lasti > 4 else set()
             self._add_named(frame.f_locals, own | code.usage_of(frame.f_code).changed)
 
@@ -239,9 +336,11 @@ class Digest:
 
     def _add_named(self, values: Mapping[str, object], changed: frozenset[str] | set[str]) -> None:
         for name, value in values.items():
-            is_place = PLACE_ATTRIBUTE.search(name.lower()) and not callable(value)
-            if not (self._settings_only and (name in changed or is_place)):
-                self.add_drawn((name, value), name in changed)
+            is_place = self._settings_only and isinstance(value, _PLACES) and PLACE_ATTRIBUTE.search(name.lower())
+            is_foreign_state = self._place.is_foreign and name in changed and not isinstance(value, SCALARS)
+            if not (self._settings_only and (is_foreign_state or name.lstrip("_") == "verbose")):
+                is_drawn = bool(self._place.is_drawn or name in changed or is_place)
+                self._add_at(self._place._replace(is_drawn=is_drawn, names=(name,)), (name, value))
 
     def _add_object(self, thing: Any) -> None:
         kind: Any = type(thing)
@@ -252,29 +351,33 @@ class Digest:
         elif hasattr(thing, "train_step") and hasattr(thing, "layers"):  # Its weights are compared apart.
             self.write("a model")
         elif isinstance(thing, (argparse.Namespace, types.SimpleNamespace)):
-            self._records.append((own, self._drawn, bool(self.usages)))
+            self._keep_record(thing, own, only_mentioned=bool(self.usages))
         elif isinstance(thing, io.IOBase):
             self.add(name if isinstance(name := getattr(thing, "name", None), str) else None)
         elif isinstance(thing, types.BuiltinFunctionType):
             self.write(thing.__name__)
+            if not isinstance(thing.__self__, (types.ModuleType, type(None))):  # As in `label_of = labels.get`.
+                self.add(thing.__self__)
         elif hasattr(thing, "get_config") and not hasattr(thing, "on_epoch_end"):
             self.add(kind)
             self.add(config_of(thing))
             self._add_named({name: value for name, value in own.items() if _is_plain_setting(name, value)}, set())
         elif all(map(code.is_users, kind.__mro__[:-1])) and not _changed_by(kind):
             self.add(kind)
-            self._add_mapping(own)
+            self._keep_record(thing, own, only_mentioned=False) if self.usages else self._add_items(own.items())
         else:
             self._add_inner_parts(thing, own)
 
     def _add_inner_parts(self, thing: object, own: dict[str, object]) -> None:
         kind: Any = type(thing)
         self.add(kind)
-        is_library = not code.is_users(kind)
-        if self._library_depth < DEEPEST_LIBRARY_OBJECT:
-            self._library_depth += is_library
+        is_library, before = not code.is_users(kind), self._place
+        if before.library_depth < DEEPEST_LIBRARY_OBJECT:
+            is_callback = hasattr(thing, "on_epoch_end")
+            is_foreign = before.is_foreign or (is_library and not is_callback)
+            self._place = before._replace(library_depth=before.library_depth + is_library, is_foreign=is_foreign)
             changed = _changed_by(kind)
-            if self._settings_only and hasattr(thing, "on_epoch_end"):
+            if self._settings_only and is_callback:
                 own = {name: value for name, value in own.items() if not name.startswith(_SET_BY_KERAS)}
                 # A setting counts even if the callback adjusts it, as Keras flips the sign of min_delta.
                 for name in sorted(changed & own.keys() & inspect.signature(kind.__init__).parameters.keys()):
@@ -282,9 +385,22 @@ class Digest:
             self._add_named(own, changed)
             if not own and isinstance(thing, Iterator):  # Such as zip or itertools.cycle.
                 self._add_items(each for each in gc.get_referents(thing) if not isinstance(each, type))
-            self._library_depth -= is_library
+            elif not (hasattr(thing, "__dict__") or before.is_foreign or _holds_no_data(kind)):
+                self._add_as_pickled(thing)
+            self._place = before
+
+    def _add_as_pickled(self, thing: object) -> None:
+        """For a value that keeps its contents out of Python's sight, as a Decimal or a regular expression does."""
+        reduce = copyreg.dispatch_table.get(type(thing))
+        try:
+            parts = reduce(thing) if reduce else thing.__reduce_ex__(4)
+        except TypeError:
+            self.is_complete = False
+        else:
+            self.add(parts if isinstance(parts, str) else parts[1:])
 
 
+_PLACES = (str, os.PathLike, type(None))
 _TF_DATA = ("tensorflow.python.data.", "tensorflow.python.distribute.input_lib")
 _SET_BY_KERAS = ("params", "model", "_model", "validation_data")
 
@@ -329,6 +445,27 @@ def _is_plain_setting(name: str, value: object) -> bool:
     return is_setting and name[0] != "_" and name not in ("name", "built", "stop_training")
 
 
+def _is_data(value: object) -> bool:
+    return code.is_data(value) or isinstance(value, (str, tuple))
+
+
+def _is_class_setting(name: str, value: object) -> bool:
+    return name[0] != "_" or (_is_data(value) and not name.endswith("__"))
+
+
+def _holds_no_data(kind: type) -> bool:
+    """Properties and locks, and classes whose slots have been read."""
+    return hasattr(kind, "__get__") or kind.__module__ == "_thread" or hasattr(kind, "__slots__")
+
+
+def _flattened(value: object) -> Iterator[object]:
+    if isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _flattened(item)
+    else:
+        yield value
+
+
 def _is_array(value: object) -> bool:
     has_shape = hasattr(type(value), "shape") and not isinstance(value, (tf.SparseTensor, tf.RaggedTensor))
     return has_shape and (hasattr(type(value), "__array__") or isinstance(value, tf.Variable))
@@ -347,7 +484,8 @@ def _changed_by(kind: type) -> frozenset[str]:
     """The attributes that are this class's state, and not its settings."""
     methods = (method for base in kind.__mro__ for method in code.methods_of(base))
     later = (method for method in methods if method.__name__ not in ("__init__", "__post_init__"))
-    return frozenset().union(*(code.usage_of(method.__code__).changed for method in later))
+    usages = ((code.usage_of(each.__code__), (*each.__code__.co_varnames[:1], kind.__name__)) for each in later)
+    return frozenset(name for usage, own in usages for owner, name in usage.stores | usage.mutated if owner in own)
 
 
 def sample_of(path: Any) -> bytes | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import random
 import sys
@@ -37,8 +38,8 @@ class Identity:
         self.required: dict[str, str] = {"its seed": str(compat.global_seed())}
         # A finished fit is skipped only if these are equal too. An unfinished one is resumed with a notice.
         self.drawn: dict[str, str] = {}
-        # A difference in these is only mentioned.
-        self.noted: dict[str, str] = {}
+        # Each callback's own settings. One that differs is mentioned, and does not get the saved state.
+        self.callbacks: dict[str, str] = {}
         # The aspects that could not be looked into.
         self.unknown: list[str] = []
         # The script's whole numbers, such as a loop's counter. They only choose between checkpoints that all match.
@@ -77,16 +78,16 @@ class FitIdentity(Identity):
         self._epochs = arguments["epochs"]
         others = (*UNCOMPARED_ARGUMENTS, *INPUT_ARGUMENTS, "validation_data")
         for name in arguments.keys() - others:
-            self.required[f"its {name}"] = Digest(arguments[name]).fixed
+            self.add(f"its {name}", Digest(arguments[name]))
         self.required["its steps_per_execution"] = str(adapter.steps_per_execution())
-        self.input = self.add("its input", Digest(*(arguments[name] for name in INPUT_ARGUMENTS)))
-        self.validation = self.add("its validation data", Digest(arguments["validation_data"]))
+        self.input = self.add("its input", Digest(*(arguments[name] for name in INPUT_ARGUMENTS), length=self._epochs))
+        self.validation = self.add("its validation data", Digest(arguments["validation_data"], length=self._epochs))
         self.drawn["its test_step"] = (
             _method_digest(adapter.model, "test_step") if adapter.overrides("test_step") else ""
         )
 
     def as_saved(self) -> dict[str, object]:
-        return {name: vars(self)[name] for name in ("required", "drawn", "noted", "unknown", "counters")}
+        return {name: vars(self)[name] for name in ("required", "drawn", "callbacks", "unknown", "counters")}
 
     def add_start(self, variables: Sequence[Variable], callbacks: Iterable[object]) -> None:
         adapter, kinds = self._adapter, self._adapter.keras.callbacks
@@ -95,27 +96,41 @@ class FitIdentity(Identity):
         self.required["its optimizer"] = Digest([(type(each), config_of(each)) for each in adapter.optimizers()]).fixed
         initializers = adapter.held_by_layers(adapter.keras.initializers.Initializer)
         self.required["its initializers"] = Digest(initializers).fixed
-        steering = []
+        self._add_callbacks(each for each in callbacks if not isinstance(each, (kinds.History, kinds.ProgbarLogger)))
+
+    def _add_callbacks(self, callbacks: Iterable[object]) -> None:
+        steering: list[object] = []
         stopping: list[str] = []
-        watching: list[str] = []
+        doubtful: list[str] = []
+        seen: collections.Counter[str] = collections.Counter()
         for callback in callbacks:
-            if not isinstance(callback, (kinds.History, kinds.ProgbarLogger)):
-                digest = Digest(callback, settings_only=True)
-                usages = [*digest.usages, *_own_usages(callback, kinds.Callback)]
-                mentioned = frozenset().union(*(usage.mentioned for usage in usages))
-                self._note_outside_state(callback, digest, mentioned)
-                if any(map(_steers, usages)):
-                    by_script = frozenset().union(*(usage.mentioned for usage in digest.usages))
-                    steering.append((digest.fixed, {"epochs", "params"} <= by_script and self._epochs))
-                    if not digest.is_complete:
-                        self.unknown.append(f"its {type(callback).__name__}")
-                else:
-                    stops = any("stop_training" in usage.changed for usage in usages)
-                    (stopping if stops else watching).append(digest.fixed)
+            name, digest = type(callback).__name__, Digest(callback, settings_only=True, length=self._epochs)
+            self.callbacks[f"{name} {seen[name]}"] = digest.own
+            seen[name] += 1
+            usages = [*digest.usages, *_own_usages(callback, self._adapter.keras.callbacks.Callback)]
+            mentioned = frozenset().union(*(usage.mentioned for usage in usages))
+            self._note_outside_state(callback, digest, mentioned)
+            if any(map(_steers, usages)) or self._feeds_training(digest):
+                by_script = frozenset().union(*(usage.mentioned for usage in digest.usages))
+                steering.append((digest.fixed, {"epochs", "params"} <= by_script and self._epochs))
+                doubtful.append(digest.drawn)
+                if not digest.is_complete:
+                    self.unknown.append(f"its {name}")
+            elif any(attribute == "stop_training" for usage in usages for _, attribute in usage.stores):
+                stopping.append(digest.fixed)
+                doubtful.append(digest.drawn)
+            elif not mentioned.isdisjoint(SAVES) or _changed_elsewhere(digest):
+                doubtful.append(digest.own)
         self._is_steered = bool(steering)
         self.required["its callbacks"] = checksum(steering)
         self.drawn["the callbacks that may end it"] = checksum(stopping)
-        self.noted["the callbacks that watch it"] = checksum(watching)
+        self.drawn["what its callbacks hold"] = checksum(doubtful)
+
+    def _feeds_training(self, callback: Digest) -> bool:
+        """Whether it writes the logs, which the history and other callbacks take, or what the input's code reads."""
+        usages = (*self.input.usages, *self.validation.usages)
+        read = {name for usage in usages for name in (*usage.mentioned, *usage.cells)}
+        return any("logs" in usage.changed for usage in callback.usages) or bool(read & _changed_elsewhere(callback))
 
     def _note_outside_state(self, callback: object, digest: Digest, mentioned: frozenset[str]) -> None:
         own = [id(value) for value in vars(callback).values() if isinstance(value, (list, dict, set))]
@@ -146,6 +161,7 @@ class FitIdentity(Identity):
         own[0].pop("stop_training", None)
         parts = [type(model), config_of(model, numbers), *layers[1:], *compiled, weights.get("loss_weights"), *own]
         self.add("its model", Digest(*parts, self._adapter.held_by_layers(self._adapter.keras.losses.Loss)))
+        self.add("its metrics", Digest(compat.compiled_metrics(model)))
         if not all(getattr(layer, "built", True) for layer in layers):
             self.drawn["its starting weights"] += Digest(random.getstate()).fixed
 
@@ -191,6 +207,12 @@ def _steers(usage: code.Usage) -> bool:
     stores = (pair for pair in usage.stores if pair[0] != "self" and pair[1] != "stop_training")
     sets = any(owner in ("model", "optimizer") or name in STEERED_ATTRIBUTES for owner, name in stores)
     return sets or any(name.startswith(STEERING_CALLS) for name in usage.mentioned)
+
+
+def _changed_elsewhere(callback: Digest) -> set[str]:
+    """The names of the variables, and of other objects' attributes, that the script's code in it changes."""
+    attributes = (pair for usage in callback.usages for pair in usage.stores | usage.mutated)
+    return {*callback.changed_outside, *(name for owner, name in attributes if owner != "self")}
 
 
 def _counters() -> Iterator[tuple[str, int]]:

@@ -46,6 +46,8 @@ class Claim:
         self.epochs = epochs
         self.folder, self.ledger = Path(job.plan.checkpoint_dir), Path(job.plan.fit_ledger)
         self.name = ""
+        # The callbacks whose settings are not those of the checkpoint that was taken.
+        self.changed_callbacks: list[str] = []
 
     def unclaimed(self, version: int) -> dict[str, dict[str, Any]]:
         """The headers of the files that no fit of this run has taken, oldest first."""
@@ -79,6 +81,7 @@ class Claim:
         done = set(os.listdir(self.ledger))
         others = [each for each in self.compare() if each.name + DONE_SUFFIX not in done]
         self.job.state(_Seen).mismatched.update(each.name for each in others)
+        others = [each for each in others if self._is_same_kind(each.header)]
         if others and not reason:
             closest = min(others, key=lambda each: (len(each.differences), each.header["finished"], len(each.doubts)))
             differing = _listed(closest.differences or closest.doubts)
@@ -123,12 +126,15 @@ class Claim:
     def _compare(self, name: str, header: dict[str, Any]) -> Comparison:
         saved = header["fit"]
         differences = _differing(saved["required"], self.identity.required)
-        if saved["required"].get("its kind") != self.identity.required.get("its kind"):
+        if not self._is_same_kind(header):
             differences = ["the kind of loop"]
         if header["epoch"] + bool(header["step"]) > self.epochs:
             differences.append(f"its length, which is more than the {self.epochs} asked for")
         doubts = _differing(saved["drawn"], self.identity.drawn)
         return Comparison(name, header, differences, doubts, self.identity.unknown)
+
+    def _is_same_kind(self, header: dict[str, Any]) -> bool:
+        return bool(header["fit"]["required"].get("its kind") == self.identity.required.get("its kind"))
 
     def _closeness(self, option: Comparison) -> tuple[object, ...]:
         """Equal fits of a loop, such as an ensemble's, are told apart by the loop's counter."""
@@ -139,17 +145,32 @@ class Claim:
         path = self.folder / taken.name
         self.pass_earlier(checkpoint.VERSION)
         if taken.doubts:
+            cause = ", as it may without a seed" if "its starting weights" in taken.doubts else ""
             self.job.notice(
-                f"warning: the unfinished {path} differs in {_listed(taken.doubts)}, as it may without a seed; it is "
-                "resumed, because everything else matches. To start again, delete it"
+                f"warning: the unfinished {path} differs in {_listed(taken.doubts)}{cause}; it is resumed, because "
+                "everything else matches. To start again, delete it"
             )
         if taken.unknown:
             self.job.notice(
                 f"warning: {_listed(taken.unknown)} cannot be compared with the unfinished {path}; it is resumed, "
                 "because everything else matches. To start again, delete it"
             )
-        if taken.header["finished"] and (noted := _differing(taken.header["fit"]["noted"], self.identity.noted)):
-            self.job.notice(f"warning: {path} differs in {_listed(noted)}; they are not run. To run them, delete it")
+        ours = self.identity.callbacks
+        saved = taken.header["fit"].get("callbacks", ours)
+        self.changed_callbacks = sorted(key for key in {*ours, *saved} if ours.get(key) != saved.get(key))
+        if names := _listed(sorted({key.split()[0] for key in self.changed_callbacks})):
+            self.job.notice(
+                f"warning: {path} differs in {names}; a new or changed callback does not see the epochs that were "
+                "done, and gets no saved state. To start again, delete the file"
+            )
+
+
+def without_callbacks(saved: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    """What one setting has built up, such as the best value of a monitor, is wrong for another."""
+    for part in (saved, saved.get("final", {})):
+        for key in keys:
+            part.get("callbacks", {}).pop(key, None)
+    return saved
 
 
 def _differing(saved: dict[str, str], ours: dict[str, str]) -> list[str]:

@@ -25,7 +25,7 @@ from tflaunch.inside.resume import format as checkpoint
 from tflaunch.inside.resume import loops, position, skipping, state, step_trace, stopping
 from tflaunch.inside.resume.fit_state import FitState
 from tflaunch.inside.resume.identity import FitIdentity
-from tflaunch.inside.resume.matching import Claim
+from tflaunch.inside.resume.matching import Claim, without_callbacks
 from tflaunch.inside.resume.saving import Saver
 from tflaunch.inside.resume.version1 import ReleasedRule
 
@@ -269,9 +269,11 @@ class Resumer:
             self.identity.add_step(trace.digest, state.variables_of(adapter), self.state.outside)
         else:
             self.identity.add_untraced_step()
-        name, resumes = agree(job, "fit", self._claim(is_built=trace is not None) if is_chief(job) else None)[0]  # type: ignore[misc]
+        claimed = self._claim(is_built=trace is not None) if is_chief(job) else None
+        name, resumes, changed = agree(job, "fit", claimed)[0]  # type: ignore[misc]
         path = self.claim.folder / name
-        self.saved = checkpoint.load(job, path) if resumes else None
+        saved = checkpoint.load(job, path) if resumes else None
+        self.saved = saved and without_callbacks(saved, changed)
         positions = agree(job, "checkpoint", self.saved and [self.saved["epoch"], self.saved["step"]])
         if any(each != positions[0] for each in positions):
             checkpoint.refuse(job, path, "the workers see different versions of it")
@@ -286,11 +288,11 @@ class Resumer:
         steps = self.state.calls * self._each
         self.saver = Saver(job, path, steps, all_capture=adapter.has_own_strategy())
 
-    def _claim(self, is_built: bool) -> tuple[str, bool]:
+    def _claim(self, is_built: bool) -> tuple[str, bool, list[str]]:
         resumes = self.claim.take_match() or bool(self.released and self.released.take_match(is_built))
         if not resumes:
             self.claim.take_new(self.released.reason if self.released else None)
-        return self.claim.name, resumes
+        return self.claim.name, resumes, self.claim.changed_callbacks
 
     def _build_untraced(self, function: StepFunction, iterator: DatasetIterator | None, batch: Batch | None) -> None:
         if self.adapter.has_own_strategy():
