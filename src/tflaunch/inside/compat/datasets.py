@@ -113,7 +113,7 @@ def put_on(stage: Dataset, dataset: Dataset) -> Dataset:
     if kind is Kind.BATCH:
         return dataset.batch(stage._batch_size, stage._drop_remainder)
     if kind is Kind.PREFETCH:
-        return dataset.prefetch(stage._buffer_size)
+        return dataset.prefetch(int(stage._buffer_size))
     assert kind in (Kind.REPEAT, Kind.TAKE, Kind.SKIP)
     return getattr(dataset, kind.name.lower())(stage._count)
 

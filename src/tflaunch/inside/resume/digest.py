@@ -55,6 +55,8 @@ class _Place(NamedTuple):
     library_depth: int = 0
     # Whether it is inside a library's object other than a callback, such as a search's record of its trials.
     is_foreign: bool = False
+    # Whether a library's object or function holds it, and not the script's.
+    is_internal: bool = False
 
 
 class _Record(NamedTuple):
@@ -144,7 +146,8 @@ class Digest:
                 self.add_drawn(text)
             else:
                 self.write(text)
-                self.add_drawn(self._sample(text))  # It may be a log or a cache.
+                if not (self._settings_only and self._place.is_internal):  # Keras's callbacks write their files.
+                    self.add_drawn(self._sample(text))  # It may be a log or a cache.
         elif self._is_time(value) and not self._place.is_drawn:
             self.add_drawn(value)
         elif not clocks.is_of_this_process(value):
@@ -319,7 +322,7 @@ class Digest:
     def _add_body(self, body: types.CodeType, module: dict[str, object], cells: dict[str, object]) -> None:
         if not code.is_users_file(body.co_filename):
             self.write(body.co_name)
-            self._add_named(cells, frozenset())
+            self._add_named(cells, frozenset(), is_internal=True)
             return
         self.usages.append(usage := code.usage_of(body))
         for each in code.with_nested(body):
@@ -334,13 +337,17 @@ class Digest:
         )
         self._add_named(outside, usage.changed)
 
-    def _add_named(self, values: Mapping[str, object], changed: frozenset[str] | set[str]) -> None:
+    def _add_named(
+        self, values: Mapping[str, object], changed: frozenset[str] | set[str], is_internal: bool = False
+    ) -> None:
         for name, value in values.items():
             is_place = self._settings_only and isinstance(value, _PLACES) and PLACE_ATTRIBUTE.search(name.lower())
             is_foreign_state = self._place.is_foreign and name in changed and not isinstance(value, SCALARS)
             if not (self._settings_only and (is_foreign_state or name.lstrip("_") == "verbose")):
                 is_drawn = bool(self._place.is_drawn or name in changed or is_place)
-                self._add_at(self._place._replace(is_drawn=is_drawn, names=(name,)), (name, value))
+                self._add_at(
+                    self._place._replace(is_drawn=is_drawn, names=(name,), is_internal=is_internal), (name, value)
+                )
 
     def _add_object(self, thing: Any) -> None:
         kind: Any = type(thing)
@@ -382,10 +389,10 @@ class Digest:
                 # A setting counts even if the callback adjusts it, as Keras flips the sign of min_delta.
                 for name in sorted(changed & own.keys() & inspect.signature(kind.__init__).parameters.keys()):
                     own[f"given {name}"] = abs(value) if isinstance(value := own[name], (int, float)) else value
-            self._add_named(own, changed)
+            self._add_named(own, changed, is_internal=is_library)
             if not own and isinstance(thing, Iterator):  # Such as zip or itertools.cycle.
                 self._add_items(each for each in gc.get_referents(thing) if not isinstance(each, type))
-            elif not (hasattr(thing, "__dict__") or before.is_foreign or _holds_no_data(kind)):
+            elif not (hasattr(thing, "__dict__") or before.is_internal or _holds_no_data(kind)):
                 self._add_as_pickled(thing)
             self._place = before
 

@@ -83,7 +83,7 @@ class Claim:
         self.job.state(_Seen).mismatched.update(each.name for each in others)
         others = [each for each in others if self._is_same_kind(each.header)]
         if others and not reason:
-            closest = min(others, key=lambda each: (len(each.differences), each.header["finished"], len(each.doubts)))
+            closest = max(others, key=lambda each: (-len(each.differences), -len(each.doubts), self._closeness(each)))
             differing = _listed(closest.differences or closest.doubts)
             why = f"it differs in {differing}" if differing else f"{_listed(closest.unknown)} cannot be compared"
             reason = f"{self.folder / closest.name} is kept: {why}"
