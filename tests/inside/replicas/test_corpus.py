@@ -11,6 +11,7 @@ ON_ONE_DEVICE = {
     "contrastive_step": "in a trial step, the gradient of",
     "layer_that_mixes_rows": "in a trial step, the gradient of",
     "hard_example_mining": "in a trial step, the gradient of",
+    "scaled_by_the_batchs_maximum": "in a trial step, the gradient of",
     "mixes_rows_after_a_warm_up": "after 16 steps",
     "stateful_rnn": "keeps a state for each row",
     "fixed_batch_size": "its step fails on the replicas",

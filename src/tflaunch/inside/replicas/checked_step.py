@@ -21,8 +21,7 @@ from tflaunch.inside.replicas.trial.trial import Trial, Verdict
 from tflaunch.protocol import releases
 from tflaunch.protocol.messages import debug
 
-# A step with the script's own code is tried on up to three samples of its first batch, and after 16, 128, ... steps.
-FIRST_SAMPLES = 3
+# A step with the script's own code is tried again after 16, 128, ... steps.
 FIRST_REPEAT, REPEAT_FACTOR = 16, 8
 NAME_THE_STRATEGY = (
     f"{safety.WRITE_A_LOOP}, or set `strategy: mirrored` (`multi_worker` with workers) to accept other numbers"
@@ -98,25 +97,22 @@ class CheckedStep:
             )
 
     def _first_trial(self, batch: Batch) -> Verdict:
-        """On some rows or, for a model that fails on those, on the whole batch."""
         task, adapter = self._task, self._task.adapter
         assert batch.rows
-        few = rows.few(task.group, batch.rows)
-        usual = rows.many(task, batch) if safety.has_own_code(adapter, task.mode) else few
-        for count in dict.fromkeys([usual, few, batch.rows]):
-            self._may_try_again = count <= usual
+        plans = rows.plans(task, batch, safety.has_own_code(adapter, task.mode))
+        for counts in plans:
+            self._may_try_again = counts[0] <= plans[0][0]
             self._end_trials()
             try:
                 if not all(layer.built for layer in adapter.layers()):
                     tracing.one_device_graph(adapter, task.mode, batch)  # Layers remember their first input's shape.
-                self._trial = trial = Trial(task, batch, count)
+                self._trial = trial = Trial(task, batch, counts[0])
                 self._check_trace(trial)
                 self._mirrors.add(trial.variables.used, task.group.devices)
                 self._written = trial.variables.written
                 self._variables = consistency.SharedVariables(task, trial.variables.used, self._written)
                 self._variables.bring_up_to_date()
-                samples = min(FIRST_SAMPLES, batch.rows // count)
-                return trial.run(batch, samples if safety.has_own_code(adapter, task.mode) else 1)
+                return trial.run(batch, counts)
             except StaysOnOneDevice:
                 raise
             except Exception as error:
@@ -168,7 +164,7 @@ class CheckedStep:
         job, _, mode, group = self._task
         self._next_trial *= REPEAT_FACTOR
         try:
-            verdict = trial.run(batch, 1)
+            verdict = trial.run(batch, [trial.count])
         except Exception as error:
             obstacle_for(self._task, error)
             self._end_trials()  # The step itself has been running.

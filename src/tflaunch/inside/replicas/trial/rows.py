@@ -14,16 +14,29 @@ from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.group import Group, Task
 
 SMALL_BATCH, SMALL_MODEL, MOST_BYTES = 2**20, 2**26, 2**24
-MOST_PARTS = 16
+MOST_SAMPLES, MOST_PARTS = 3, 16
 
 
-def few(group: Group, rows: int) -> int:
+def plans(task: Task, batch: Batch, has_own_code: bool) -> list[tuple[int, ...]]:
+    """The sizes of a first trial's samples. Each further plan is for a model that fails on the one before it."""
+    assert batch.rows
+    few = _few(task.group, batch.rows)
+    if not has_own_code:
+        return list(dict.fromkeys([(few,), (batch.rows,)]))
+    many = _many(task, batch)
+    large = (many,) * min(MOST_SAMPLES, batch.rows // many)
+    # Large pieces may hide what small ones show: each may hold the batch's maximum, for example.
+    small = (few,) * 2 if few < many else ()
+    return list(dict.fromkeys([large + small, large, (few,), (batch.rows,)]))
+
+
+def _few(group: Group, rows: int) -> int:
     """Enough for pieces of unequal size and, where possible, no more than a replica takes of the batch."""
     replicas = group.replicas
     return min(rows, 2 * replicas + 1, max(rows // replicas, replicas + 1) if group.on_gpus else rows)
 
 
-def many(task: Task, batch: Batch) -> int:
+def _many(task: Task, batch: Batch) -> int:
     """For the script's own code, which may mix rows only once there are enough of them.
 
     All of a small model's batch, whose one-device step the host can run. Else half of what a replica takes.
@@ -33,7 +46,7 @@ def many(task: Task, batch: Batch) -> int:
     size = _bytes(tf.nest.flatten(batch.data, expand_composites=True))
     is_small = size <= SMALL_BATCH and _bytes(map(adapter.storage, adapter.model.variables)) <= SMALL_MODEL
     count = batch.rows if is_small else min(batch.rows // (2 * group.replicas), batch.rows * MOST_BYTES // max(size, 1))
-    return max(few(group, batch.rows), count - (count % group.replicas == 0))  # Pieces of unequal size show more.
+    return max(_few(group, batch.rows), count - (count % group.replicas == 0))  # Pieces of unequal size show more.
 
 
 def _bytes(tensors: Iterable[Any]) -> int:

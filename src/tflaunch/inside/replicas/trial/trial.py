@@ -48,15 +48,13 @@ class Trial:
         self._candidates = [Candidate(task, self._one_device, self.variables, way) for way in ways]
         self._samples = 0
 
-    def run(self, batch: Batch, samples: int) -> Verdict:
-        """Compare both ways on this many samples of the batch's rows, and leave every variable as it was."""
+    def run(self, batch: Batch, counts: Sequence[int]) -> Verdict:
+        """Compare both ways on a sample of each of these numbers of rows, and leave every variable as it was."""
         group, mirrors = self._task.group, self._task.job.state(Mirrors)
         assert batch.rows
         if doubt := self._irreversible():
             self._candidates[0].trace(rows.sample(group, batch, self.count, 0))
             return Verdict(self._candidates[0].recipe(), None, doubt)
-        # More rows than a replica takes may not fit on a GPU.
-        on_host = group.on_gpus and self.count > -(-batch.rows // group.replicas)
         doubts = []
         with contextlib.ExitStack() as stack:
             stack.enter_context(mirrors.stepping())
@@ -64,8 +62,10 @@ class Trial:
                 stack.enter_context(python_random_state_kept())
             start = Start(self._task, self.variables)
             stack.callback(start.restore)
-            for _ in range(samples):
-                sample = rows.sample(group, batch, self.count, self._samples)
+            for count in counts:
+                # More rows than a replica takes may not fit on a GPU.
+                on_host = group.on_gpus and count > -(-batch.rows // group.replicas)
+                sample = rows.sample(group, batch, count, self._samples)
                 self._samples += 1
                 rerun = self._one_device.rerun(sample, tf.constant(1.0))
                 reference = Reference(self._task, rerun, sample, self.variables, start, on_host)
