@@ -54,7 +54,9 @@ def outcomes(machine, command, script, names, status=0, **options):
 def stopped_and_resumed(machine, script, names, env=None):
     """Each scenario's outcomes: under plain Python, when it is stopped, and when it is run again."""
     env, saving = env or {}, ["tflaunch", *SAVING, "--set", "deploy.grace=8s"]
-    plain = outcomes(machine(None), ["python"], script, names, env=env)
+    # An older release's environment has no tflaunch for a script to import.
+    paths = filter(None, [(unsaved := machine(None)).env.get("PYTHONPATH"), str(ROOT / "src")])
+    plain = outcomes(unsaved, ["python"], script, names, env=env | {"PYTHONPATH": ":".join(paths)})
     stopped = outcomes(cpu := machine(None), saving, script, names, env=env | {"STOP": "1"})
     resumed = outcomes(cpu, saving, script, names, env=env)
     return {name: (plain[name], stopped[name], resumed[name]) for name in names}

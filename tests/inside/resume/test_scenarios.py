@@ -45,6 +45,9 @@ OTHER_FITS = {
     "text_in_mixed_precision": Expected(),
     "older_optimizer_with_a_plateau": Expected(),
     "callback_that_changes_a_variable_outside": Expected(warning="a callback changes `history`"),
+    "callback_that_changes_its_sequence": Expected(),
+    "callback_that_changes_a_variable_of_a_map": Expected(),
+    "callback_that_freezes_a_layer": Expected(warning="a callback changes `Dense.trainable`", is_exact=False),
     "long_validation": Expected(),
     "in_a_thread": Expected(),
     "handler_that_exits": Expected(status=0),
@@ -58,7 +61,14 @@ LOOPS = {
     "loop_over_a_dataset": Expected(),
     "loop_over_a_generator_with_an_unbuilt_model": Expected(repeats_steps=True),
     "finished_loop_whose_last_values_are_used": Expected(),
-    "finished_loop_with_a_running_total": Expected(warning="does not save `total`"),
+    "finished_loop_with_a_running_total": Expected(),
+    "loop_that_changes_the_scripts_values": Expected(),
+    "loop_whose_handler_sets_a_flag": Expected(status=-signal.SIGUSR1),
+    "loop_over_a_compiled_model": Expected(),
+    "loop_that_draws_from_tf_random": Expected(warning="draws from tf.random", is_exact=False),
+    "finished_loop_with_state_that_cannot_be_saved": Expected(warning="cannot save `SimpleNamespace.lock`"),
+    "finished_loop_with_another_loss": Expected(warning="it differs in what it uses"),
+    "finished_loops_with_other_options": Expected(warning="it differs in what it uses"),
     "loop_that_ends_with_a_break": Expected(),
     "loop_without_steps": Expected(status=0, warning="write `for step in tflaunch.steps("),
 }
@@ -112,7 +122,9 @@ def test_fits_on_tf_keras(check, names):
 
 @pytest.mark.slow
 def test_a_hand_written_loop(check):
-    check("loops.py", {name: LOOPS[name] for name in ("loop_over_a_dataset", "loop_without_steps")})
+    names = ("loop_over_a_dataset", "loop_without_steps", "loop_that_changes_the_scripts_values")
+    names += ("loop_that_draws_from_tf_random", "finished_loops_with_other_options")
+    check("loops.py", {name: LOOPS[name] for name in names})
 
 
 @pytest.mark.full

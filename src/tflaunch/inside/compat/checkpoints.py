@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ PYTHON_FUNCTIONS = Target("tensorflow.python.ops.script_ops:_py_funcs._funcs")
 NEW_ITERATOR = Target("tensorflow.python.data.ops.iterator_ops:OwnedIterator.__init__", parameters="self dataset")
 _SOURCE = "_tflaunch_dataset"
 _FAIL_ON_OUTSIDE_STATE = 2
+_DEEPEST_WRAPPER = 3
 # These say how fast a dataset is read, or hold TensorFlow's own bookkeeping.
 _UNCOMPARED = ("_variant", "_graph_attr", "_options", "_metadata", "_name", "_self_", "_num_parallel", "_deterministic")
 _PASS_THROUGH = ("PrefetchDataset", "OptionsDataset")
@@ -165,3 +167,28 @@ def trained_by(optimizer: Any, weights: Sequence[Any]) -> list[int | None]:
     keys = getattr(inner, "_trainable_variables_indices", None) or getattr(inner, "_index_dict", None) or {}
     places = {inner._var_key(weight): place for place, weight in enumerate(weights)} if keys else {}
     return [places.get(key) for key in sorted(keys, key=keys.__getitem__)]
+
+
+def layers_of(thing: Any) -> list[Any]:
+    """A layer and all that are inside it. Nothing for another kind of object."""
+    return list(thing._flatten_layers()) if hasattr(type(thing), "_flatten_layers") else []
+
+
+def given_to_compile(model: object) -> list[object]:
+    """The losses and metrics, with their weights."""
+    names = ("_compile_loss", "_compile_metrics", "compiled_loss", "compiled_metrics")
+    holders = [vars(model)[name] for name in names if vars(model).get(name) is not None]
+    return [value for each in holders for name, value in vars(each).items() if name.startswith("_user_")]
+
+
+def graphs_traced_by(thing: Any, depth: int = 0) -> Iterator[object]:
+    """Those of a `tf.function`, or of a model's training step, which Keras 3 wraps in Python functions."""
+    if hasattr(type(thing), "_list_all_concrete_functions"):
+        if thing.experimental_get_tracing_count():
+            yield from (function.graph for function in thing._list_all_concrete_functions())
+    elif hasattr(type(thing), "train_step") and not depth:
+        function = vars(thing).get("train_function")
+        yield from graphs_traced_by(getattr(function, "plain", function), 1)
+    elif isinstance(thing, types.FunctionType) and depth <= _DEEPEST_WRAPPER:
+        for cell in (cell for cell in thing.__closure__ or () if cell != types.CellType()):
+            yield from graphs_traced_by(cell.cell_contents, depth + 1)

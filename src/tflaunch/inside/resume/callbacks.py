@@ -14,8 +14,8 @@ from tflaunch.inside import snapshot
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Variable
 from tflaunch.inside.job import Job
-from tflaunch.inside.resume import clocks, code
-from tflaunch.inside.resume.digest import GENERATORS, random_state_of, set_random_state
+from tflaunch.inside.resume import clocks, code, places
+from tflaunch.inside.resume.digest import GENERATORS, random_state_of
 
 SAMPLED_ELEMENTS = 4096
 DEEPEST_HELPER = 3
@@ -39,6 +39,16 @@ class CallbackStates:
 
     def note_begun(self) -> None:
         self._begun = self._summaries()
+
+    def covered(self) -> list[object]:
+        """The callbacks, and the helpers, containers and variables that are saved with them."""
+        things: list[object] = []
+        for callback in self._callbacks.values():
+            things += _with_helpers(callback)
+            for _, value in _attributes(callback):
+                things += [value] if isinstance(value, (list, dict, set, collections.deque, np.ndarray)) else []
+                things += self._variables(value)
+        return things
 
     def capture(self, *, finished: bool = False) -> dict[str, object]:
         """A finished fit gets no `on_train_begin` when it is skipped, so what that has set is then saved too."""
@@ -68,7 +78,8 @@ class CallbackStates:
                     owner = getattr(owner, helper, None)
                 is_clock = path in state.get("clocks", ()) and clocks.is_reading(getattr(owner, name, None))
                 if owner is not None and not is_clock:
-                    _put(owner, name, value, state.get("kinds", {}).get(path))
+                    present = getattr(owner, name, None)
+                    setattr(owner, name, places.revived(present, value, state.get("kinds", {}).get(path)))
             for path, values in state["variables"].items():
                 held = self._variables(dict(_attributes(callback)).get(path))
                 if not held:
@@ -90,8 +101,8 @@ class CallbackStates:
             if held := self._variables(value):
                 variables[path] = [variable.numpy() for variable in held]
             elif is_built_up or (finished and summary != self._given[key].get(path, self)):
-                if snapshot.is_plain(plain := as_plain(value)):
-                    attributes[path], kinds[path] = plain, _kind(value)
+                if snapshot.is_plain(plain := places.as_plain(value)):
+                    attributes[path], kinds[path] = plain, places.kind_of(value)
                 elif is_built_up and not self._adapter.is_built_in(callback) and path != "monitor_op":
                     self._job.notice(
                         f"warning: {type(callback).__name__}.{path} cannot be saved, so a resumed fit continues "
@@ -120,48 +131,20 @@ class CallbackStates:
 def _attributes(owner: object, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """With those of the script's own helper objects, as `helper.name`."""
     for name, value in list(vars(owner).items()):
-        is_helper = all(map(code.is_users, type(value).__mro__[:-1])) and hasattr(value, "__dict__")
-        if is_helper and depth < DEEPEST_HELPER:
+        if _is_helper(value) and depth < DEEPEST_HELPER:
             yield from ((f"{name}.{path}", inner) for path, inner in _attributes(value, depth + 1))
         elif depth or name != "params":
             yield name, value
 
 
-def _kind(value: object) -> str | None:
-    kinds = {"set": set, "deque": collections.deque, "tensor": tf.Tensor, "generator": GENERATORS}
-    return next((name for name, kind in kinds.items() if isinstance(value, kind)), None)
+def _with_helpers(owner: object, depth: int = 0) -> Iterator[object]:
+    yield owner
+    for helper in filter(_is_helper, vars(owner).values()) if depth < DEEPEST_HELPER else ():
+        yield from _with_helpers(helper, depth + 1)
 
 
-def as_plain(value: Any, depth: int = 0) -> object:
-    """A copy, as it is written while training goes on."""
-    if isinstance(value, tf.Tensor) and hasattr(value, "numpy") and value.dtype not in (tf.resource, tf.variant):
-        return value.numpy()
-    if depth > snapshot.DEEPEST:
-        return value
-    if isinstance(value, dict):
-        return {key: as_plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list) or type(value) is tuple or (not depth and isinstance(value, (set, collections.deque))):
-        return (tuple if isinstance(value, tuple) else list)(as_plain(item, depth + 1) for item in value)
-    if not depth and isinstance(value, GENERATORS):
-        return random_state_of(value)
-    return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def _put(owner: object, name: str, value: Any, kind: str | None) -> None:
-    """In place where possible: the script may hold the same list."""
-    present, value = getattr(owner, name, None), copy.deepcopy(value)
-    if kind == "generator":
-        if isinstance(present, GENERATORS):
-            set_random_state(present, value)
-    elif isinstance(present, (list, collections.deque)) and isinstance(value, list):
-        present.clear()
-        present.extend(value)
-    elif (isinstance(present, dict) and isinstance(value, dict)) or (isinstance(present, set) and kind == "set"):
-        present.clear()
-        present.update(value)
-    else:
-        makers: dict[str | None, Any] = {"set": set, "deque": collections.deque, "tensor": tf.constant}
-        setattr(owner, name, makers[kind](value) if kind else value)
+def _is_helper(value: object) -> bool:
+    return all(map(code.is_users, type(value).__mro__[:-1])) and hasattr(value, "__dict__")
 
 
 def _summary(value: Any, depth: int = 0) -> object:
@@ -175,14 +158,4 @@ def _summary(value: Any, depth: int = 0) -> object:
         return {key: _summary(item, depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple, set, collections.deque)) and depth < snapshot.DEEPEST:
         return [_summary(item, depth + 1) for item in value]
-    return repr(value) if snapshot.is_plain(value) else _Same(value)
-
-
-class _Same:
-    """Compares by identity, whatever the value's own `==` does."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+    return repr(value) if snapshot.is_plain(value) else places.Same(value)

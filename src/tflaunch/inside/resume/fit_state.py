@@ -16,24 +16,32 @@ from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import CallbackList, Nest, Variable
 from tflaunch.inside.job import Job
 from tflaunch.inside.resume import format as checkpoint
-from tflaunch.inside.resume import state, version1
+from tflaunch.inside.resume import position, state, version1
 from tflaunch.inside.resume.callbacks import CallbackStates
-from tflaunch.inside.resume.identity import Identity
+from tflaunch.inside.resume.identity import FitIdentity
 from tflaunch.inside.resume.model_files import ModelFiles
+from tflaunch.inside.resume.side_effects import UNSAVED, CallbackEffects
 
 LARGE_BYTES = 1 << 20
 
 
 class FitState:
     def __init__(
-        self, job: Job, adapter: ModelAdapter, callbacks: CallbackList, identity: Identity, epochs: int
+        self, job: Job, adapter: ModelAdapter, callbacks: CallbackList, identity: FitIdentity, arguments: dict[str, Any]
     ) -> None:
         self._job = job
         self._adapter = adapter
         self._callback_list = callbacks
         self._identity = identity
-        self._epochs = epochs
+        identity.drawn[UNSAVED] = ""
+        self._epochs = arguments["epochs"]
         self.callbacks = CallbackStates(job, adapter, callbacks.callbacks)
+        covered = [*self.callbacks.covered(), *state.variables_of(adapter), *state.metrics_of(adapter)]
+        inputs = [arguments["x"], arguments["validation_data"]]
+        self.effects = CallbackEffects(job, callbacks.callbacks, inputs, covered)
+        self._runs_python = any(position.is_python_stream(adapter, each) for each in inputs) or any(
+            digest.runs_python for digest in (identity.input, identity.validation)
+        )
         self._files = ModelFiles(job, adapter, callbacks.callbacks)
         # The step's variables that neither the model nor its metrics have.
         self.outside: list[Variable] = []
@@ -105,6 +113,7 @@ class FitState:
             "draws": dict(self.draws),
             "draws_at_end": dict(self.draws_at_end),
             "callbacks": self.callbacks.capture(),
+            "effects": self.effects.capture(self._runs_python),
             "files": self._files.capture(finished=False),
         }
 
@@ -121,7 +130,12 @@ class FitState:
             "random": state.random_state(self._adapter),
             "callbacks": self.callbacks.capture(finished=True),
         }
-        return {**last_epoch, "finished": True, "final": final, "files": self._files.capture(finished=True)}
+        final["effects"] = effects = self.effects.capture(self._runs_python)
+        fit = last_epoch["fit"]
+        if set(effects["unsaved"]) - set(self._identity.changed_by_callbacks):
+            fit = {**fit, "drawn": {**fit["drawn"], UNSAVED: "some"}}
+        files = self._files.capture(finished=True)
+        return {**last_epoch, "fit": fit, "finished": True, "final": final, "files": files}
 
     def hold(self) -> Callable[[], None]:
         """Returns a function that undoes what validation changes. Nothing large is copied for that."""
@@ -153,6 +167,7 @@ class FitState:
             checkpoint.refuse(self._job, path, other)
         self._epoch, self._step, self._steps = saved["epoch"], saved["step"], dict(saved["steps"])
         self._cut_short, self.logs, self.draws = saved["cut_short"], saved.get("logs", {}), saved.get("draws", {})
+        self.effects.adopt(saved.get("effects", {}))
         self._files.restore(saved.get("files", []))
         self.epoch_logs, self.draws_at_end = saved.get("epoch_logs", {}), saved.get("draws_at_end", {})
         self.logs = tf.nest.map_structure(tf.convert_to_tensor, self.logs)
@@ -162,11 +177,14 @@ class FitState:
         for variable, value in zip(variables, saved["variables"]):
             variable.assign(value)
         self.callbacks.restore(saved["callbacks"])
+        self.effects.restore_variables(saved.get("effects", {}))
 
     def restore_finished(self, saved: dict[str, Any], of_input_too: bool) -> None:
         final = saved.get("final") or {**saved, "variables": {}}
         values = [final["variables"].get(number, value) for number, value in enumerate(saved["variables"])]
-        self.restore({**saved, "variables": values, "callbacks": final["callbacks"]})
+        self.restore(
+            {**saved, "variables": values, "callbacks": final["callbacks"], "effects": final.get("effects", {})}
+        )
         state.restore_random_state(self._adapter, final["random"], of_input_too=of_input_too)
 
     def _variables(self) -> list[Variable]:

@@ -8,12 +8,14 @@ import dis
 import itertools
 import sys
 from collections.abc import Mapping
-from types import FrameType, SimpleNamespace
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from tflaunch.inside import snapshot
 from tflaunch.inside.resume import clocks, code
+from tflaunch.inside.resume.places import Holder
 
 VARIABLE_LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
 VARIABLE_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
@@ -28,12 +30,22 @@ class LoopBody:
         loop, *rest = self._from_present()
         body = [step for step in rest if loop.opname == "FOR_ITER" and step.offset < loop.argval]
         self._offsets = {step.offset for step in body}
-        self.instructions = [(step.opname, _argument_of(step)) for step in body]
+        # Comprehensions and lambdas.
+        inner = [step.argval for step in body if isinstance(step.argval, CodeType)]
+        inner_steps = [step for each in inner for part in code.with_nested(each) for step in dis.get_instructions(part)]
+        self.instructions = [(step.opname, _argument_of(step)) for step in (*body, *inner_steps)]
+        names = frozenset(step.argval for step in (*body, *inner_steps) if isinstance(step.argval, str))
+        whole = code.usage_of(frame.f_code)
+        self.usage = whole._replace(
+            mentioned=names, stores=frozenset(each for each in whole.stores if each[1] in names)
+        )
 
-        scope = {**frame.f_globals, **frame.f_locals}
+        scope = self.scope()
         accesses = [pair for step in body for pair in _accesses(step)]
-        self.assigned = assigned = {name for name, is_store in accesses if is_store}
+        assigned = {name for name, is_store in accesses if is_store}
         read_first = {name for name, is_store in dict(reversed(accesses)).items() if not is_store}
+        read_inside = {name for each in inner for name in (*code.usage_of(each).globals, *each.co_freevars)}
+        read_inside = (read_inside & scope.keys()) - assigned
         changed = code.changed_containers(body)
         # Such as `total` in `total += loss`, and `losses` in `losses.append(loss)`.
         self.carried = {
@@ -44,16 +56,24 @@ class LoopBody:
         }
         # What a step assigns without reading it first, such as its loss.
         self._results = assigned - read_first
+        self.variables = _Variables(self)
+        self.variables.names = sorted(read_first | read_inside | (_read_from_earlier_steps(body) & scope.keys()))
         # The script's values that the body computes with, and those that it only compares.
-        self.used: list[object] = []
+        self.used: list[object] = [scope[name] for name in sorted(read_inside)]
         self.tested: list[object] = []
         self._sort_values(body, {name: scope[name] for name in read_first & scope.keys() - assigned - {*self.carried}})
+
+    def scope(self) -> dict[str, object]:
+        return {**self._frame.f_globals, **self._frame.f_locals}
 
     def results(self) -> dict[str, object]:
         return {name: value for name, value in self._frame.f_locals.items() if name in self._results}
 
     def assign(self, results: Mapping[str, object]) -> None:
-        self._frame.f_locals.update(results)
+        function = self._frame.f_code
+        own = {*function.co_varnames, *function.co_cellvars, *function.co_freevars, *self._frame.f_locals}
+        self._frame.f_globals.update({name: value for name, value in results.items() if name not in own})
+        self._frame.f_locals.update({name: value for name, value in results.items() if name in own})
         if sys.version_info < (3, 13):  # A function's f_locals is only a copy.
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self._frame), ctypes.c_int(0))
 
@@ -70,12 +90,56 @@ class LoopBody:
         line_starts = {offset for offset, _ in dis.findlinestarts(self._frame.f_code)}
         lines = list(itertools.accumulate(step.offset in line_starts for step in body))
         conditions = {line for line, step in zip(lines, body) if step.opname.startswith("POP_JUMP")}
-        for line, step, after in zip(lines, body, [*body[1:], *body[-1:]]):
-            for value in (values[name] for name, _ in _accesses(step) if name in values):
-                if after.opname == "LOAD_ATTR" and isinstance(value, (SimpleNamespace, argparse.Namespace)):
-                    value = getattr(value, after.argval, None)
+        for at, (line, step) in enumerate(zip(lines, body)):
+            for whole in (values[name] for name, _ in _accesses(step) if name in values):
+                value = _part_read(whole, body[at + 1 :])
                 is_tested = line in conditions and snapshot.is_plain(value) and not isinstance(value, np.ndarray)
-                (self.tested if is_tested else self.used).append(value)
+                (self.tested if is_tested else self.used).append(_with_every_item(value))
+
+
+class _Variables(Holder):
+    def __init__(self, body: LoopBody) -> None:
+        super().__init__(body)
+
+    def set(self, name: Any, value: object) -> None:
+        self.thing.assign({name: value})
+
+    def _all(self) -> Any:
+        return self.thing.scope()
+
+
+def _part_read(value: Any, following: list[dis.Instruction]) -> object:
+    """Such as that in `options.rate` or `options["rate"]`: the other options are free to change."""
+    step, after = [*following, None, None][:2]
+    if step and step.opname == "LOAD_ATTR" and isinstance(value, (SimpleNamespace, argparse.Namespace)):
+        return _part_read(getattr(value, step.argval, None), following[1:])
+    is_item = step and after and step.opname == "LOAD_CONST" and after.opname == "BINARY_SUBSCR"
+    if step and is_item and isinstance(value, dict) and step.argval in value:
+        return _part_read(value[step.argval], following[2:])
+    return value
+
+
+def _with_every_item(value: object, depth: int = 0) -> object:
+    """A checksum of a dict of options has only those that the code names."""
+    items = vars(value) if isinstance(value, (SimpleNamespace, argparse.Namespace)) else value
+    if not isinstance(items, dict) or depth > snapshot.DEEPEST:
+        return value
+    return tuple((key, _with_every_item(item, depth + 1)) for key, item in items.items())
+
+
+def _read_from_earlier_steps(body: list[dis.Instruction]) -> set[str]:
+    """The variables that a step may read without having assigned them, as in `if step == 9: rate = 0.1`."""
+    jumps = [step for step in body if step.opcode in (*dis.hasjrel, *dis.hasjabs) and step.argval > step.offset]
+    sure_until: dict[str, float] = {}
+    read = set()
+    for step in body:
+        for name, is_store in _accesses(step):
+            if is_store:
+                ends = (jump.argval for jump in jumps if jump.offset < step.offset < jump.argval)
+                sure_until[name] = max(sure_until.get(name, 0), min(ends, default=float("inf")))
+            elif step.offset >= sure_until.get(name, 0):
+                read.add(name)
+    return read
 
 
 def _accesses(step: dis.Instruction) -> list[tuple[str, bool]]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import io
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,14 @@ from tflaunch.inside.compat.keras3 import Keras3Model
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Variable
 from tflaunch.inside.job import Job
-from tflaunch.inside.resume import clocks, state
+from tflaunch.inside.resume import clocks, code, state, step_trace
 from tflaunch.inside.resume import format as checkpoint
-from tflaunch.inside.resume.callbacks import as_plain
 from tflaunch.inside.resume.digest import GENERATORS, Digest, config_of, random_state_of, set_random_state
 from tflaunch.inside.resume.identity import Identity, checksum
 from tflaunch.inside.resume.loop_body import LoopBody
+from tflaunch.inside.resume.places import Holder, as_plain
+from tflaunch.inside.resume.reach import SET_BY_KERAS, Place, Reach
+from tflaunch.inside.resume.side_effects import UNSAVED, Changes
 
 LARGEST_RESULT_ELEMENTS = 1 << 18
 
@@ -35,9 +38,13 @@ class _Finder(Digest):
         self.iterators: list[Any] = []
         self.generators: list[Any] = []
         self._in_input = False
+        self._models: set[int] = set()
         super().__init__(*values)
 
     def add(self, value: Any) -> None:
+        if isinstance(value, code.Usage):
+            self.usages.append(value)
+            return
         before = self._in_input
         is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
         if _has_variables(value):
@@ -50,8 +57,18 @@ class _Finder(Digest):
         if hasattr(type(value), "layers") and hasattr(value, "get_config"):
             layers = list(value.layers)
             super().add((type(value), config_of(value, {each.name: at for at, each in enumerate(layers)}), *layers))
+            self._add_model(value)
         super().add(value)
         self._in_input = before
+
+    def _add_model(self, model: Any) -> None:
+        """What `train_on_batch` and `fit` use besides its layers."""
+        if id(model) not in self._models:
+            self._models.add(id(model))
+            public = {name: each for name, each in vars(model).items() if name[0] != "_" and name not in SET_BY_KERAS}
+            numbers = [pair for pair in public.items() if isinstance(pair[1], (int, float))]
+            parts = [each for each in public.values() if _is_optimizer(each) or code.is_users(type(each))]
+            super().add((*numbers, *parts, *compat.given_to_compile(model), *compat.layers_of(model)[1:]))
 
 
 class LoopState:
@@ -59,30 +76,28 @@ class LoopState:
         self._job = job
         self._body = body
         self._count = len(numbers)
-        # Lists and dicts of plain data, such as a history of losses, are saved only if they are named.
-        self._plain: dict[str, Any] = {
+        plain = {
             name: each for name, each in named.items() if isinstance(each, (list, dict)) and snapshot.is_plain(each)
         }
-        named = {name: each for name, each in named.items() if name not in self._plain}
-        for name, value in named.items():
-            if not ((found := _Finder(value)).owners or found.iterators or found.generators):
+        others = {name: each for name, each in named.items() if name not in plain}
+        self._found = _Finder(body.usage, *others.values(), *body.used)
+        self._changes = Changes(job, reach := Reach(body.variables, Holder(named), usages=[body.usage]))
+        watched = {id(holder.thing) for holder in reach.holders.values() if holder.names is None}
+        for name, value in others.items():
+            is_watched = id(value) in watched or isinstance(value, (np.ndarray, set, collections.deque, list))
+            if not (is_watched or (found := _Finder(value)).owners or found.iterators or found.generators):
                 job.notice(f"warning: tflaunch.steps cannot save `{name}`; keep its state in a tf.Variable or a dict")
-        self._found = _Finder(*named.values(), *body.used)
-        carried = {**self._found.changed_outside, **body.carried}
-        for name in (name for name, value in carried.items() if id(value) not in map(id, self._plain.values())):
-            job.notice(
-                f"warning: tflaunch.steps does not save `{name}`, which the loop changes, so a resumed run starts "
-                "that again; to have it saved, keep it in a list, a dict or a tf.Variable, and name that in the call"
-            )
+        # What the run that was stopped could not save.
+        self._unsaved: set[str] = set()
         self._unserializable: set[int] = set()
         self.identity = identity = Identity()
         identity.required["its kind"] = "steps"
-        identity.required["its code"] = checksum([numbers.start, numbers.step, body.instructions])
+        identity.required["its code"] = checksum([numbers.start, numbers.step, *body.instructions])
         identity.add("what it uses", self._found)
-        identity.required["what it starts from"] = Digest(self._plain, body.carried).fixed
+        identity.required["what it starts from"] = Digest(plain, body.carried).fixed
         identity.drawn["the values that it tests"] = Digest(body.tested, settings_only=True).fixed
         identity.add_variables("its starting weights", self._variables())
-        identity.unknown += [f"`{name}`" for name in body.carried if name in body.assigned]
+        identity.drawn[UNSAVED] = ""
         if not body.instructions:
             identity.unknown.append("its code")
         if not all(getattr(owner, "built", True) or _is_optimizer(owner) for owner in self._found.owners):
@@ -90,8 +105,11 @@ class LoopState:
 
     def capture(self, done: int) -> dict[str, Any]:
         variables, weights = self._variables(), self._weights()
+        changes, unsaved = self._changes.capture(self._changes.since_start())
+        self._warn_of(unsaved)
+        drawn = {**self.identity.drawn, UNSAVED: "some" if self._unsaved and done == self._count else ""}
         return {
-            "fit": self.identity.as_saved(),
+            "fit": {**self.identity.as_saved(), "drawn": drawn},
             "epochs": self._count,
             "epoch": done,
             "finished": done == self._count,
@@ -101,7 +119,9 @@ class LoopState:
             "random": state.random_state(_keras_seeds()),
             "generators": [random_state_of(each) for each in self._found.generators],
             "iterators": [self._position_of(each) for each in self._found.iterators],
-            "plain": {name: self._copy_of(name) for name in self._plain},
+            "changes": changes,
+            "unsaved": sorted(self._unsaved),
+            "draws_unsaved": self._changes.draws_without_variables(),
             "results": dict(_small_values(self._body.results())),
         }
 
@@ -133,23 +153,28 @@ class LoopState:
             )
         for variable, value in zip(self._variables(), saved["variables"]):
             variable.assign(value)
-        for name, held in self._plain.items():
-            if saved["plain"].get(name) is not None:
-                held.clear()
-                (held.extend if isinstance(held, list) else held.update)(saved["plain"][name])
+        self._warn_of(saved["unsaved"])
+        if steps_run:
+            changed = set(self._changes.since_start()) - {Place(*entry["place"]) for entry in saved["changes"]}
+            self._warn_of(map(self._changes.reach.label_of, changed))
+        if saved["draws_unsaved"] and saved["epoch"] < self._count:
+            self._job.notice(step_trace.UNSAVED_DRAWS)
         results = saved["results"].items()
         self._body.assign({name: tf.constant(value) if is_tensor else value for name, (is_tensor, value) in results})
+        self._changes.restore(saved["changes"])
         # Workers may each have random numbers of their own, and only the chief's are saved.
         is_saved = not self._job.plan.rank
         for generator, value in zip(self._found.generators if is_saved else (), saved["generators"]):
             set_random_state(generator, value)
         state.restore_random_state(_keras_seeds(), saved["random"], of_input_too=is_saved)
 
-    def _copy_of(self, name: str) -> object:
-        if snapshot.is_plain(plain := as_plain(self._plain[name])):
-            return plain
-        self._job.notice(f"warning: tflaunch.steps cannot save `{name}`; keep only numbers, text and arrays in it")
-        return None
+    def _warn_of(self, unsaved: Iterable[str]) -> None:
+        self._unsaved.update(unsaved)
+        for name in sorted(self._unsaved):
+            self._job.notice(
+                f"warning: tflaunch.steps cannot save `{name}`, which the loop changes, so a resumed run starts that "
+                "again; keep it as numbers, text, arrays or tf.Variables, or make that change between two loops"
+            )
 
     def _position_of(self, iterator: object) -> Any:
         if self._job.peers or id(iterator) in self._unserializable:
@@ -205,7 +230,8 @@ def _variables_of(owner: Any) -> list[Variable]:
     except ValueError:  # Keras 2 says so of a model that is not built.
         return []
     settings = compat.optimizer_settings(owner) if _is_optimizer(owner) else ()
-    return [*listed, *(each for each in settings if isinstance(each, tf.Variable))]
+    metrics = [each for metric in owner.metrics for each in metric.variables] if hasattr(owner, "train_step") else []
+    return [*listed, *metrics, *(each for each in settings if isinstance(each, tf.Variable))]
 
 
 def _keras_seeds() -> ModelAdapter | None:

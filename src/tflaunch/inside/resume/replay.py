@@ -103,7 +103,7 @@ class Resumer:
 
     def on_train_begin(self, deliver: Deliver, callbacks: CallbackList) -> None:
         self.callbacks = callbacks
-        self.state = FitState(self.job, self.adapter, callbacks, self.identity, self.epochs)
+        self.state = FitState(self.job, self.adapter, callbacks, self.identity, self.arguments)
         self.identity.add_start(state.variables_of(self.adapter), callbacks.callbacks)
         likely = [each.header for each in self.claim.compare() if each.is_usable] if is_chief(self.job) else []
         ours = bool(likely or self.released), bool(self.released) or any(map(self._is_finished, likely))
@@ -118,7 +118,8 @@ class Resumer:
                 self._appending.append(logger)
 
         def begin() -> None:
-            deliver()
+            with self.state.effects.noting("train"):
+                deliver()
             self.state.callbacks.note_begun()
 
         self._held["train"] = begin
@@ -127,7 +128,12 @@ class Resumer:
 
     def on_epoch_begin(self, deliver: Deliver, epoch: int) -> None:
         self._epoch, self._step = epoch, 0
-        self._held["epoch"] = deliver
+
+        def begin() -> None:
+            with self.state.effects.noting("begin", epoch) if not self.replaying else self.state.effects.ignoring():
+                deliver()
+
+        self._held["epoch"] = begin
         if self.saved and self.replaying:
             self._replay_epoch_begin(self.saved)
         elif not self._holding:
@@ -187,7 +193,8 @@ class Resumer:
             self._replay_epoch_end(self.saved)
             return
         self.state.watch_draws()
-        with self.state.noting_logs(epoch) if self.identity.reporters else contextlib.nullcontext():
+        logs = self.state.noting_logs(epoch) if self.identity.reporters else contextlib.nullcontext()
+        with logs, self.state.effects.noting("end", epoch):
             deliver()
         if self.from_python and self.arguments["steps_per_epoch"] is None:
             self.state.note_draws(epoch, at_end=True)
@@ -338,14 +345,12 @@ class Resumer:
         done += f" and {saved['step'] * self._each} step(s)" if saved["step"] else ""
         self.job.notice(f"resuming from {path}: this fit {'had finished' if self.was_finished else done}")
         if draws_unsaved and not self.was_finished:
-            self.job.notice(
-                "warning: the training step draws from tf.random, whose state cannot be saved, so the numbers will "
-                "differ from an uninterrupted run's; draw from a keras.random.SeedGenerator or a tf.random.Generator"
-            )
-        if names := ", ".join(f"`{name}`" for name in sorted(set(self.identity.changed_by_callbacks))):
+            self.job.notice(step_trace.UNSAVED_DRAWS)
+        unsaved = {*self.identity.changed_by_callbacks, *saved.get("effects", {}).get("unsaved", ())}
+        if names := ", ".join(f"`{name}`" for name in sorted(unsaved)):
             self.job.notice(
                 f"warning: a callback changes {names}, which is not saved and lacks the epochs that were done; "
-                "to have it saved, keep it in an attribute of the callback"
+                "keep it in an attribute of the callback or a tf.Variable, or make that change between two fits"
             )
         if self.was_finished and self.identity.has_own_saving_callback:
             self.job.notice(
@@ -353,7 +358,9 @@ class Resumer:
                 "that file, give each fit a path of its own, or use ModelCheckpoint"
             )
         self._held.pop("batch", None)
-        if not self.was_finished:
+        if self.was_finished:
+            self.state.effects.redo("train")
+        else:
             self._deliver_held("train")
         if "epoch" in self._held:
             self._replay_epoch_begin(saved, has_read=True)
@@ -364,6 +371,7 @@ class Resumer:
             self.state.restore(saved)
             self._deliver_held("epoch")
             self.state.restore(saved)
+        self.state.effects.redo("begin", self._epoch)
         if self._epoch in self.state.draws and not has_read:
             state.restore_python_random_state(self.state.draws[self._epoch])
 
@@ -385,6 +393,7 @@ class Resumer:
     def _replay_epoch_end(self, saved: dict[str, Any]) -> None:
         if self._epoch == saved["epoch"]:
             checkpoint.refuse(self.job, self.claim.folder, f"the input ends before step {saved['step']} of its epoch")
+        self.state.effects.redo("end", self._epoch)
         if self._epoch in self.state.draws_at_end:
             state.restore_python_random_state(self.state.draws_at_end[self._epoch])
         # A study that is kept in memory needs these scores to prune its later trials alike.

@@ -18,6 +18,11 @@ from tflaunch.inside.resume import graphs
 from tflaunch.inside.resume.digest import Digest
 from tflaunch.inside.resume.identity import StepDigest
 
+UNSAVED_DRAWS = (
+    "warning: the training step draws from tf.random, whose state cannot be saved, so the numbers will "
+    "differ from an uninterrupted run's; draw from a keras.random.SeedGenerator or a tf.random.Generator"
+)
+
 
 class StepTrace(NamedTuple):
     digest: Digest

@@ -92,14 +92,18 @@ def prepare(job: Job) -> None:
         signals.main_listens = True
 
 
-def script_was_signalled(job: Job) -> bool:
-    """Whether a handler of the script's may have been told to end training."""
+def scripts_handlers(job: Job) -> list[object]:
     numbers: list[int] = [*SIGNALS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
     handlers = {number: signal.getsignal(number) for number in numbers}
     signals = job.state(_Signals)
     handlers.update({number: was for number, was in signals.previous.items() if handlers[number] == signals.handle})
-    has_own = any(callable(each) and each is not signal.default_int_handler for each in handlers.values())
-    return signals.script_got_one or (has_own and Path(str(job.plan.fit_ledger), STOP_MARK).exists())
+    return [each for each in handlers.values() if callable(each) and each is not signal.default_int_handler]
+
+
+def script_was_signalled(job: Job) -> bool:
+    """Whether a handler of the script's may have been told to end training."""
+    is_stopping = bool(scripts_handlers(job)) and Path(str(job.plan.fit_ledger), STOP_MARK).exists()
+    return job.state(_Signals).script_got_one or is_stopping
 
 
 class _Signals:

@@ -290,5 +290,51 @@ def older_optimizer_with_a_plateau():
     return str(fit_arrays(net(optimizer=optimizer), callbacks=[plateau], epochs=4, watch=Watch((2, 2))))
 
 
+@scenario
+def callback_that_changes_its_sequence():
+    class Noisy(keras.utils.Sequence):
+        def __init__(self):
+            super().__init__()
+            self.scale = 1.0
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, number):
+            return X[number:40:4] * self.scale, Y[number:40:4]
+
+        def harden(self):
+            self.scale *= 1.5
+
+    class Curriculum(Callback):
+        def __init__(self, data):
+            super().__init__()
+            self.data = data
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.data.harden()
+
+    data = Noisy()
+    return fit(net(), data, callbacks=[Curriculum(data)], watch=Watch((2, 1)), epochs=4, shuffle=False), data.scale
+
+
+@scenario
+def callback_that_changes_a_variable_of_a_map():
+    strength = tf.Variable(1.0, trainable=False)
+    ramp = Lambda(on_epoch_end=lambda *_: strength.assign_add(0.5))
+    return fit(net(), rows().batch(8).map(lambda x, y: (x * strength, y)), callbacks=[ramp])
+
+
+@scenario
+def callback_that_freezes_a_layer():
+    class Freeze(Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1:
+                self.model.layers[0].trainable = False
+                self.model.make_train_function(force=True)
+
+    return fit_arrays(callbacks=[Freeze()], watch=Watch((2, 2)))
+
+
 if __name__ == "__main__":
     main()
