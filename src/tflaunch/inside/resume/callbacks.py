@@ -47,7 +47,9 @@ class CallbackStates:
             things += _with_helpers(callback)
             for _, value in _attributes(callback):
                 things += [value] if isinstance(value, (list, dict, set, collections.deque, np.ndarray)) else []
-                things += self._variables(value)
+                # Keras 2 lists no variables of a model that is not built.
+                is_listed = self._adapter.model.built and getattr(value, "built", True)
+                things += self._variables(value) if is_listed else []
         return things
 
     def capture(self, *, finished: bool = False) -> dict[str, object]:
