@@ -34,11 +34,7 @@ class LoopBody:
         inner = [step.argval for step in body if isinstance(step.argval, CodeType)]
         inner_steps = [step for each in inner for part in code.with_nested(each) for step in dis.get_instructions(part)]
         self.instructions = [(step.opname, _argument_of(step)) for step in (*body, *inner_steps)]
-        names = frozenset(step.argval for step in (*body, *inner_steps) if isinstance(step.argval, str))
-        whole = code.usage_of(frame.f_code)
-        self.usage = whole._replace(
-            mentioned=names, stores=frozenset(each for each in whole.stores if each[1] in names)
-        )
+        self.usage = code.usage_in([*body, *inner_steps])
 
         scope = self.scope()
         accesses = [pair for step in body for pair in _accesses(step)]

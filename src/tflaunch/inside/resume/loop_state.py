@@ -33,13 +33,13 @@ LARGEST_RESULT_ELEMENTS = 1 << 18
 class _Finder(Digest):
     """Also notes the things with a state that it comes across."""
 
-    def __init__(self, *values: object) -> None:
+    def __init__(self, *values: object, length: int | None = None) -> None:
         self.owners: list[Any] = []
         self.iterators: list[Any] = []
         self.generators: list[Any] = []
         self._in_input = False
         self._models: set[int] = set()
-        super().__init__(*values)
+        super().__init__(*values, length=length)
 
     def add(self, value: Any) -> None:
         if isinstance(value, code.Usage):
@@ -80,7 +80,7 @@ class LoopState:
             name: each for name, each in named.items() if isinstance(each, (list, dict)) and snapshot.is_plain(each)
         }
         others = {name: each for name, each in named.items() if name not in plain}
-        self._found = _Finder(body.usage, *others.values(), *body.used)
+        self._found = _Finder(body.usage, *others.values(), *body.used, length=len(numbers))
         self._changes = Changes(job, reach := Reach(body.variables, Holder(named), usages=[body.usage]))
         watched = {id(holder.thing) for holder in reach.holders.values() if holder.names is None}
         for name, value in others.items():

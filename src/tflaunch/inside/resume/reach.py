@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dis
 import functools
 import types
 from collections.abc import Iterable, Iterator
@@ -79,7 +80,9 @@ class Reach:
         while waiting:
             if body := getattr(waiting.pop(), "__code__", None):
                 usage = code.usage_of(body)
-                names |= names_changed_by(usage)
+                steps = list(dis.get_instructions(body))
+                keys = (key.argval for key, step in zip(steps, steps[1:]) if step.opname == "STORE_SUBSCR")
+                names |= {*names_changed_by(usage), *(key for key in keys if isinstance(key, str))}
                 waiting += [each for each in self.functions if each.__name__ in usage.mentioned - called]
                 called |= usage.mentioned
         return names
@@ -213,7 +216,7 @@ class Reach:
 def names_changed_by(usage: code.Usage) -> set[str]:
     return {
         *usage.changed,
-        *(name for _, name in usage.stores),
+        *(name for _, name in usage.stores | usage.mutated),
         *(usage.mentioned if "setattr" in usage.mentioned else ()),
     }
 
