@@ -349,7 +349,7 @@ class Resumer:
         unsaved = {*self.identity.changed_by_callbacks, *saved.get("effects", {}).get("unsaved", ())}
         if names := ", ".join(f"`{name}`" for name in sorted(unsaved)):
             self.job.notice(
-                f"warning: a callback or a layer changes {names}, which is not saved and lacks the epochs that were done; "
+                f"warning: a callback or a layer changes {names}, which is not saved and lacks the earlier epochs; "
                 "keep it in an attribute of the callback or a tf.Variable, or make that change between two fits"
             )
         if self.was_finished and self.identity.has_own_saving_callback:
