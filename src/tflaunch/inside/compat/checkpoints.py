@@ -112,12 +112,6 @@ def keras2_weights(layers: Iterable[Any]) -> list[Any]:
     return [weight for weight in weights if isinstance(weight, sys.modules["tensorflow"].Variable)]
 
 
-def compiled_metrics(model: Any) -> list[object]:
-    """The `metrics` and `weighted_metrics` that `compile` was given."""
-    holder = vars(model).get("_compile_metrics") or vars(model).get("compiled_metrics")
-    return [getattr(holder, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
-
-
 def finish_callbacks(callback_list: Any) -> None:
     """Keras 3 may run the batch's callbacks in other threads."""
     if flush := getattr(callback_list, "_flush_futures", None):

@@ -161,7 +161,7 @@ class FitIdentity(Identity):
         own[0].pop("stop_training", None)
         parts = [type(model), config_of(model, numbers), *layers[1:], *compiled, weights.get("loss_weights"), *own]
         self.add("its model", Digest(*parts, self._adapter.held_by_layers(self._adapter.keras.losses.Loss)))
-        self.add("its metrics", Digest(compat.compiled_metrics(model)))
+        self.add("its metrics or losses", Digest(compat.given_to_compile(model)))
         if not all(getattr(layer, "built", True) for layer in layers):
             self.drawn["its starting weights"] += Digest(random.getstate()).fixed
 
