@@ -137,7 +137,9 @@ def own_strategy():
     tf.config.set_logical_device_configuration(processor, [tf.config.LogicalDeviceConfiguration()] * 2)
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         model = net(keras.Input((3,)))
-    return fit(model, X[:40], Y[:40], batch_size=8)
+    history, weights = fit(model, X[:40], Y[:40], batch_size=8)
+    # The replicas' running losses are saved as one sum, which rounds in another place.
+    return [[round(loss, 3) for loss in history["loss"]], weights]
 
 
 @scenario
