@@ -17,7 +17,6 @@ parser.add_argument("--units", type=int, default=5)
 parser.add_argument("--die-in-save", type=int, help="be killed while writing this checkpoint")
 parser.add_argument("--stop-at", help="signal the last worker at this step, such as `second 1 2`")
 parser.add_argument("--signal", default="SIGTERM")
-
 parser.add_argument("--status", type=int, default=0)
 args = parser.parse_args()
 cluster = json.loads(os.environ.get("TF_CONFIG", "{}"))
@@ -51,7 +50,7 @@ def noisy_batches():
 class Progress(keras.callbacks.Callback):
     def __init__(self, stage):
         super().__init__()
-        self.stage, self.rates = stage, rates
+        self.stage = stage
 
     def on_epoch_begin(self, epoch, logs=None):
         self.epoch = epoch
@@ -63,19 +62,28 @@ class Progress(keras.callbacks.Callback):
             os.kill(os.getpid(), signal.Signals[args.signal])
         time.sleep(0.01)
 
+
+class Rates(keras.callbacks.Callback):
+    """Apart from Progress, which gets no saved state when --stop-at changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.rates = rates
+
     def on_epoch_end(self, epoch, logs=None):
         self.rates.append(float(self.model.optimizer.learning_rate))
 
 
 model = keras.Sequential([keras.layers.Dense(args.units, "tanh"), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
 model.compile(keras.optimizers.Adam(0.05, use_ema=True), "mse")
-first = model.fit(shuffled, epochs=2, verbose=0, shuffle=False, callbacks=[Progress("first")])
+first = model.fit(shuffled, epochs=2, verbose=0, shuffle=False, callbacks=[Progress("first"), Rates()])
 model.compile(keras.optimizers.Adam(0.05), "mse")
 callbacks = [
     keras.callbacks.ReduceLROnPlateau(patience=1, factor=0.9, min_delta=0.05),
     keras.callbacks.EarlyStopping(patience=1000, min_delta=0.01, restore_best_weights=True),
     keras.callbacks.CSVLogger("log.csv"),
     Progress("second"),
+    Rates(),
 ]
 second = model.fit(
     noisy_batches(),

@@ -188,7 +188,7 @@ def pieces(batch, share):
     split = len(tf.nest.flatten(batch)[0]) >= share.replicas
     each = share.replicas // share.workers
     own = range(share.rank * each, (share.rank + 1) * each)
-    return [as_lists(batches.piece_of(batch, replica, share.replicas, split).data) for replica in own]
+    return [as_lists(batches.piece_of(batch, replica, share.replicas).data if split else batch) for replica in own]
 
 
 def compare(make, workers, replicas, is_counted=True):

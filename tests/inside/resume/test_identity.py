@@ -78,3 +78,26 @@ def test_the_same_fit_is_skipped_and_one_with_other_kernels_is_resumed_once(cpu)
     assert (len(watched.steps), watched.result) == (2, True), watched.said
     assert "differs in ModelCheckpoint;" in watched.said
     assert list((cpu.dir / "saved").iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_project_is_told_from_the_libraries_that_are_installed_beside_it(cpu):
+    """As `pip install --target .` leaves them. The project's folder has a name like that of site-packages."""
+    script = """
+        import keras, numpy as np, library, schedules
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        schedule = keras.callbacks.LearningRateScheduler(lambda epoch: schedules.rate(epoch) * library.one())
+        model.fit(np.ones((4, 1)), np.ones((4, 1)), verbose=0, callbacks=[schedule])
+        raise SystemExit(3)
+    """
+    cpu.write("ml-packages/job.py", script)
+    cpu.write("ml-packages/library-1.0.dist-info/RECORD", "library.py,,\n")
+    cpu.write("ml-packages/library.py", "import time\nloaded = str(time.time())\ndef one(): return bool(loaded)")
+    said = []
+    for rate in ("0.1", "0.1", "0.25"):
+        cpu.write("ml-packages/schedules.py", f"def rate(epoch): return {rate}")
+        said.append(cpu.tflaunch(*SAVING, "ml-packages/job.py").stderr)
+    assert ["this fit had finished" in each for each in said] == [False, True, False], said
+    assert "differs in its callbacks" in said[2]

@@ -106,7 +106,7 @@ def test_under_a_script_scope_late_device_set_up_is_ignored_with_a_notice(machin
     """
     finished = mixed.tflaunch("run", mixed.write("job.py", script))
     assert finished.stdout == "2\n", finished.stderr
-    assert "job.py:4: ignored" in finished.stderr
+    assert "job.py:4: this call is ignored" in finished.stderr
     assert mixed.contexts() == {2, 3}
 
 

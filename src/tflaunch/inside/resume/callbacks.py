@@ -14,7 +14,7 @@ from tflaunch.inside import snapshot
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Variable
 from tflaunch.inside.job import Job
-from tflaunch.inside.resume import clocks, code, places
+from tflaunch.inside.resume import clocks, ownership, places
 from tflaunch.inside.resume.digest import GENERATORS, random_state_of
 
 SAMPLED_ELEMENTS = 4096
@@ -146,7 +146,7 @@ def _with_helpers(owner: object, depth: int = 0) -> Iterator[object]:
 
 
 def _is_helper(value: object) -> bool:
-    return all(map(code.is_users, type(value).__mro__[:-1])) and hasattr(value, "__dict__")
+    return all(map(ownership.is_users, type(value).__mro__[:-1])) and hasattr(value, "__dict__")
 
 
 def _summary(value: Any, depth: int = 0) -> object:

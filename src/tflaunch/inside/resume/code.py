@@ -6,10 +6,7 @@ import collections
 import dis
 import functools
 import inspect
-import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
@@ -21,7 +18,6 @@ ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 # These come before the store of `a.b += …` and `a[b] += …`.
 _REORDERINGS = ("SWAP", "ROT_TWO", "ROT_THREE")
 _WHOLE_VIEWS = frozenset((*dir(dict), "__dict__"))
-_NOT_THE_USERS = (sysconfig.get_paths()["stdlib"], "<frozen", str(Path(__file__).parents[2]) + "/")
 
 
 class Usage(NamedTuple):
@@ -164,13 +160,3 @@ def methods_of(kind: type) -> list[FunctionType]:
     """The Python functions that this class itself defines."""
     members = (getattr(member, "fget", None) or getattr(member, "__func__", member) for member in vars(kind).values())
     return [member for member in members if inspect.isfunction(member)]
-
-
-def is_users_file(file: str | None) -> bool:
-    return bool(file) and not ("-packages/" in str(file) or str(file).startswith(_NOT_THE_USERS))
-
-
-def is_users(kind: type) -> bool:
-    """Whether this class is the script's or its project's, as opposed to an installed library's."""
-    module = sys.modules.get(kind.__module__)
-    return kind.__module__ == "__main__" or is_users_file(getattr(module, "__file__", None))

@@ -28,7 +28,7 @@ import numpy as np
 import tensorflow as tf
 
 from tflaunch.inside.compat import checkpoints as compat
-from tflaunch.inside.resume import clocks, code, graphs
+from tflaunch.inside.resume import clocks, code, graphs, ownership
 from tflaunch.protocol.messages import debug
 
 CHUNK_BYTES = 1 << 24
@@ -295,11 +295,11 @@ class Digest:
         elif isinstance(thing, types.MethodType):
             self._add_items([thing.__func__, thing.__self__])
         elif isinstance(thing, types.ModuleType):
-            if code.is_users_file(getattr(thing, "__file__", None)):
+            if ownership.is_users_file(getattr(thing, "__file__", None)):
                 self._keep_record(thing, vars(thing), only_mentioned=True)
         elif isinstance(thing, type):
             self.write(thing.__name__)
-            for kind in filter(code.is_users, thing.__mro__):
+            for kind in filter(ownership.is_users, thing.__mro__):
                 self._add_items(code.methods_of(kind))
                 members = {name: value for name, value in vars(kind).items() if _is_class_setting(name, value)}
                 self._add_named(members, _changed_by(kind))
@@ -320,7 +320,7 @@ class Digest:
             self._add_named(frame.f_locals, own | code.usage_of(frame.f_code).changed)
 
     def _add_body(self, body: types.CodeType, module: dict[str, object], cells: dict[str, object]) -> None:
-        if not code.is_users_file(body.co_filename):
+        if not ownership.is_users_file(body.co_filename):
             self.write(body.co_name)
             self._add_named(cells, frozenset(), is_internal=True)
             return
@@ -369,7 +369,7 @@ class Digest:
             self.add(kind)
             self.add(config_of(thing))
             self._add_named({name: value for name, value in own.items() if _is_plain_setting(name, value)}, set())
-        elif all(map(code.is_users, kind.__mro__[:-1])) and not _changed_by(kind):
+        elif all(map(ownership.is_users, kind.__mro__[:-1])) and not _changed_by(kind):
             self.add(kind)
             self._keep_record(thing, own, only_mentioned=False) if self.usages else self._add_items(own.items())
         else:
@@ -378,7 +378,7 @@ class Digest:
     def _add_inner_parts(self, thing: object, own: dict[str, object]) -> None:
         kind: Any = type(thing)
         self.add(kind)
-        is_library, before = not code.is_users(kind), self._place
+        is_library, before = not ownership.is_users(kind), self._place
         if before.library_depth < DEEPEST_LIBRARY_OBJECT:
             is_callback = hasattr(thing, "on_epoch_end")
             is_foreign = before.is_foreign or (is_library and not is_callback)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tflaunch.inside.compat import checkpoints as compat
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Nest, Variable
-from tflaunch.inside.resume import code, graphs
+from tflaunch.inside.resume import code, graphs, ownership
 from tflaunch.inside.resume.digest import Digest, config_of, is_drawn
 
 # These change what fit prints or how fast it reads, or are compared in another way.
@@ -218,7 +218,7 @@ def _changed_elsewhere(callback: Digest) -> set[str]:
 def _counters() -> Iterator[tuple[str, int]]:
     frame: FrameType | None = sys._getframe()
     while frame:
-        if code.is_users_file(frame.f_code.co_filename):
+        if ownership.is_users_file(frame.f_code.co_filename):
             numbers = [pair for pair in list(frame.f_locals.items()) if type(pair[1]) is int]
             yield from ((f"{frame.f_code.co_name}.{name}", value) for name, value in numbers[:MOST_COUNTERS])
         frame = frame.f_back

@@ -18,7 +18,7 @@ from tflaunch.inside.compat.keras3 import Keras3Model
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Variable
 from tflaunch.inside.job import Job
-from tflaunch.inside.resume import clocks, code, state, step_trace
+from tflaunch.inside.resume import clocks, code, ownership, state, step_trace
 from tflaunch.inside.resume import format as checkpoint
 from tflaunch.inside.resume.digest import GENERATORS, Digest, config_of, random_state_of, set_random_state
 from tflaunch.inside.resume.identity import Identity, checksum
@@ -67,7 +67,7 @@ class _Finder(Digest):
             self._models.add(id(model))
             public = {name: each for name, each in vars(model).items() if name[0] != "_" and name not in SET_BY_KERAS}
             numbers = [pair for pair in public.items() if isinstance(pair[1], (int, float))]
-            parts = [each for each in public.values() if _is_optimizer(each) or code.is_users(type(each))]
+            parts = [each for each in public.values() if _is_optimizer(each) or ownership.is_users(type(each))]
             super().add((*numbers, *parts, *compat.given_to_compile(model), *compat.layers_of(model)[1:]))
 
 

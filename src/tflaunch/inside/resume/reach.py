@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tflaunch.inside.compat import checkpoints as compat
-from tflaunch.inside.resume import code
+from tflaunch.inside.resume import code, ownership
 from tflaunch.inside.resume.digest import GENERATORS, SCALARS
 from tflaunch.inside.resume.places import Holder, Same, fingerprint
 
@@ -74,7 +74,7 @@ class Reach:
     def changed_by(self, functions: Iterable[object]) -> set[str]:
         """The names that these functions change, also through those that they call by name."""
         waiting = [getattr(each, "func", each) for each in functions]
-        waiting = [each.__call__ if code.is_users(type(each)) else each for each in waiting if callable(each)]
+        waiting = [each.__call__ if ownership.is_users(type(each)) else each for each in waiting if callable(each)]
         names: set[str] = set()
         called: set[str] = set()
         while waiting:
@@ -119,7 +119,7 @@ class Reach:
         elif kind is types.FunctionType:
             self._visit_function(path, value)
         elif issubclass(kind, types.ModuleType):
-            if code.is_users_file(vars(value).get("__file__")):
+            if ownership.is_users_file(vars(value).get("__file__")):
                 self.seen[id(vars(value))] = value
                 self._globals(vars(value))
         elif issubclass(kind, type):
@@ -138,7 +138,7 @@ class Reach:
             self._queue.extend((f"{path}/{at}", label, item) for at, item in enumerate(items))
 
     def _visit_function(self, path: str, function: types.FunctionType) -> None:
-        is_users = code.is_users_file(function.__code__.co_filename)
+        is_users = ownership.is_users_file(function.__code__.co_filename)
         if is_users:
             self.functions.append(function)
             self._visit_code(function.__code__, function.__globals__)
@@ -155,7 +155,7 @@ class Reach:
         self._watch(*self._globals(variables), [*usage.globals, *sorted(usage.changed & variables.keys())])
 
     def _visit_class(self, path: str, kind: type) -> None:
-        if code.is_users(kind):
+        if ownership.is_users(kind):
             holder = Holder(kind, kind.__name__)
             holder.names = [name for name in vars(kind) if name[:2] != "__" and not name.startswith("_abc_")]
             self._hold(path, holder)
@@ -171,7 +171,7 @@ class Reach:
             yield thing.__self__
         elif kind is functools.partial:
             yield from (thing.func, thing.args, thing.keywords)
-        elif kind is types.GeneratorType and thing.gi_frame and code.is_users_file(thing.gi_code.co_filename):
+        elif kind is types.GeneratorType and thing.gi_frame and ownership.is_users_file(thing.gi_code.co_filename):
             self._visit_code(thing.gi_code, thing.gi_frame.f_globals)
             yield from thing.gi_frame.f_locals.values()
         elif hasattr(kind, "python_function"):
@@ -181,10 +181,10 @@ class Reach:
             self.traced += [thing] if hasattr(kind, "train_step") else []
             yield from compat.layers_of(thing)
             yield from (each for each in getattr(thing, "__dict__", {}).values() if _may_hold_state(each))
-        elif hasattr(kind, "on_epoch_end") and not code.is_users(kind):
+        elif hasattr(kind, "on_epoch_end") and not ownership.is_users(kind):
             yield from vars(thing).values()
         # Each object has a `tf.function` of its own for such a method.
-        for base in filter(code.is_users, kind.__mro__):
+        for base in filter(ownership.is_users, kind.__mro__):
             yield from (
                 getattr(thing, name) for name, each in vars(base).items() if hasattr(type(each), "python_function")
             )
@@ -193,7 +193,7 @@ class Reach:
         kind = type(thing)
         holder = Holder(thing, kind.__name__, is_traced=_is_keras(thing))
         is_record = issubclass(kind, (types.SimpleNamespace, argparse.Namespace))
-        if (code.is_users(kind) or is_record) and not holder.is_traced:
+        if (ownership.is_users(kind) or is_record) and not holder.is_traced:
             self._hold(path, holder)
         else:
             self._of_libraries.append((path, holder))
@@ -206,7 +206,7 @@ class Reach:
         for path, holder in self._of_libraries:
             held = holder.items()
             names = {*by_others, *(KERAS_SETTINGS if holder.is_traced else ())} & held.keys()
-            if code.is_users(type(holder.thing)):
+            if ownership.is_users(type(holder.thing)):
                 names |= {name for name in by_itself if isinstance(held.get(name), (int, float))}
             holder.names = sorted(names.difference(SET_BY_KERAS))
             if holder.names:
@@ -229,4 +229,4 @@ def _is_keras(thing: object) -> bool:
 
 def _may_hold_state(part: object) -> bool:
     kind = type(part)
-    return hasattr(kind, "assign") or hasattr(kind, "python_function") or _is_keras(part) or code.is_users(kind)
+    return hasattr(kind, "assign") or hasattr(kind, "python_function") or _is_keras(part) or ownership.is_users(kind)
