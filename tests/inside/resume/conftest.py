@@ -1,9 +1,13 @@
 import pytest
 
 from tests.inside.resume.support import JOB, learnt
-from tests.support import Machine
+
+# By release. A module's fixture would keep an older release's result for a later test that names no release.
+UNINTERRUPTED = {}
 
 
-@pytest.fixture(scope="module")
-def uninterrupted(tmp_path_factory, release):
-    return learnt(release.use_on(Machine(tmp_path_factory.mktemp("plain"), None, None)).run("python", JOB))
+@pytest.fixture
+def uninterrupted(machine, release):
+    if str(release) not in UNINTERRUPTED:
+        UNINTERRUPTED[str(release)] = learnt(machine(None).run("python", JOB))
+    return UNINTERRUPTED[str(release)]
