@@ -24,7 +24,9 @@ def stored(machine):
 
 def test_version_1_checkpoints_resume_and_are_kept_until_the_job_exits_0(cpu, uninterrupted):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
-    finished = cpu.tflaunch(*SAVING, JOB, "--status", "5")
+    # Version 1 knows a fit by the number or the text of its line, so the text must be what it was then.
+    job = cpu.write("job.py", JOB.read_text().replace('Progress("first"), Rates()', 'Progress("first")'))
+    finished = cpu.tflaunch(*SAVING, job, "--status", "5")
     assert (steps(finished.stdout)[0], finished.stderr.count("has format version 1")) == ("second 1 0", 2)
     # The stored epochs were computed on another processor.
     assert learnt(finished, 5)["second"]["loss"] == pytest.approx(uninterrupted["second"]["loss"], abs=1e-4)
