@@ -23,6 +23,7 @@ def example(machine, name, *options):
     return machine.tflaunch("run", *options, EXAMPLES / name / "main.py")
 
 
+@pytest.mark.slow
 def test_the_app_insists_on_a_gpu_and_its_laptop_profile_trains_without(cpu):
     assert cpu.tflaunch("run", ROOT / "app/train.py").returncode == 69
     finished = cpu.tflaunch("run", "--profile", "laptop", ROOT / "app/train.py")

@@ -7,7 +7,7 @@ permissions:
   contents: read
 jobs:
   checks:
-    # The tests that start a kubelet, Podman or Slurm need cgroup v1. Set this variable to such a runner's label.
+    # The tests that start Slurm need cgroup v1. Set this variable to such a runner's label.
     runs-on: ${{ vars.CHECKS_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 90
     container:

@@ -80,7 +80,7 @@ def cluster(control_plane):
     control_plane.empty_namespace()
 
 
-@pytest.fixture(scope="module", params=[Podman, pytest.param(NewerDocker, marks=pytest.mark.full)])
+@pytest.fixture(scope="module", params=[Podman, NewerDocker])
 def cdi_engine(request, engine, tmp_path_factory):
     need("podman", "tini", "tini-static")
     require("cpuset" in own_cgroups(), "cgroup v1")

@@ -67,13 +67,21 @@ def python38(engine, tmp_path_factory):
     return derive(engine, with_tensorflow(engine, "2.13"), folder, path, files={"/usr/local/bin/python": other})
 
 
-@pytest.fixture(scope="module")
-def activated(engine, tmp_path_factory):
-    """TensorFlow 2.17 and Keras 3.5, which only the image's entrypoint puts on PATH."""
+def behind_an_entrypoint(engine, folder, release):
+    """An image with that TensorFlow, which only its entrypoint puts on PATH."""
     files = {"/app/activate.sh": ACTIVATE, "/vendor/vendored.py": "", "/app/own.py": "print('own command')"}
     changes = ("WORKDIR /app", 'CMD ["python", "own.py"]')
-    folder = tmp_path_factory.mktemp("images") / "activated"
-    return derive(engine, with_tensorflow(engine, "2.17"), folder, *changes, entrypoint=["./activate.sh"], files=files)
+    return derive(engine, with_tensorflow(engine, release), folder, *changes, entrypoint=["./activate.sh"], files=files)
+
+
+@pytest.fixture(scope="module")
+def activated(engine, tmp_path_factory):
+    return behind_an_entrypoint(engine, tmp_path_factory.mktemp("images") / "activated", "2.13")
+
+
+@pytest.fixture(scope="module")
+def keras3(engine, tmp_path_factory):
+    return behind_an_entrypoint(engine, tmp_path_factory.mktemp("images") / "keras3", "2.17")
 
 
 def run(host, image, *arguments, **options):
@@ -107,16 +115,17 @@ def test_gpus_limits_and_the_record_on_python_3_8_as_a_user_without_a_name(box, 
 
 
 @pytest.mark.full
-def test_expect_compares_the_images_versions(host, python38, activated):
+def test_expect_compares_the_images_versions(host, python38, keras3):
     assert run(host, python38, "--report", "report", "-m", "platform").returncode == 0
     assert run(host, python38, "--expect", "report/run.json", "--", "python3", "-V").returncode == 0
-    other = run(host, activated, "--expect", "report/run.json", "-m", "platform")
+    other = run(host, keras3, "--expect", "report/run.json", "-m", "platform")
     assert (other.returncode, "tensorflow: expected 2.13.1, found 2.17.1" in other.stderr) == (69, True), other.stderr
 
 
-def test_workers_resume_from_a_volume_and_get_one_devices_weights(host, activated):
+@pytest.mark.full
+def test_workers_resume_from_a_volume_and_get_one_devices_weights(host, keras3):
     host.write("train.py", TRAIN)
-    alone = run(host, activated, "--gpus", "none", "--trace", "../trace", "train.py")
+    alone = run(host, keras3, "--gpus", "none", "--trace", "../trace", "train.py")
     [[_, _, _, weights]] = printed("TRAINED", alone.stdout)
     assert list((host.root / "trace").rglob("*.xplane.pb")), alone.stderr
 
@@ -124,10 +133,10 @@ def test_workers_resume_from_a_volume_and_get_one_devices_weights(host, activate
     spec = {"gpus": "none", "workers": 2, "checkpoint": {"dir": "/data/ck"}, "deploy": {"volumes": ["../disk:/data"]}}
     host.write("devices.yaml", json.dumps(spec))
     host.write("preempt", "")
-    assert run(host, activated, "train.py").returncode in (9, 75)
+    assert run(host, keras3, "train.py").returncode in (9, 75)
     assert list((host.root / "disk/ck").glob("*.ckpt"))
     (host.dir / "preempt").unlink()
-    done = run(host, activated, "train.py")
+    done = run(host, keras3, "train.py")
     results = [[chief, 2, [2, 3], weights] for chief in (False, True)]
     assert (done.returncode, sorted(printed("TRAINED", done.stdout))) == (0, results), done.stderr
     assert not list((host.root / "disk/ck").iterdir())

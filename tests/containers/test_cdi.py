@@ -9,6 +9,8 @@ import pytest
 from tests.containers.cdi_engines import Podman, cdi_spec
 from tests.containers.jobs import CPU_IMAGE, PROBE, printed
 
+pytestmark = pytest.mark.full
+
 CARDS = ("--", "cat", "/etc/fakegpu-host.txt")
 # Without --python the image's own tflaunch runs the job; with it, the image is used as one that has none.
 both_ways = pytest.mark.parametrize("way", [(), ("--python", "/opt/venv")], ids=["its tflaunch", "any image"])
@@ -59,7 +61,6 @@ def test_a_signal_reaches_the_job(host, cdi_engine, way):
     assert job.wait(60) == 42
 
 
-@pytest.mark.full
 def test_each_worker_is_a_container_with_its_own_card(host):
     command = ("--", "sh", "-c", "echo CARD $CUDA_VISIBLE_DEVICES")
     done = run(host, "--python", "/opt/venv", "--gpus", "2,3", "--set", "workers=2", *command)
@@ -86,7 +87,6 @@ def test_a_named_volume_is_kept_and_a_variable_names_a_folder(host):
     assert outputs == ["a row\n", "a row\na row\n"]
 
 
-@pytest.mark.full
 def test_a_missing_image_and_running_out_of_memory_are_named(host):
     missing = host.tflaunch("run", "--image", "localhost:1/absent:1", "--", "true")
     assert (missing.returncode, "cannot be pulled" in missing.stderr) == (69, True), missing.stderr

@@ -16,6 +16,8 @@ from tests.containers.stand_ins import derive
 from tests.namespaces import require
 from tests.support import wait_until
 
+pytestmark = pytest.mark.full
+
 # Each step is written down by the worker that ran it. While the file `hold` is there, the second epoch is slow.
 TRAIN = """
 import json, os, pathlib, time, keras, numpy as np
@@ -98,7 +100,7 @@ def pod_of(node, index):
     return name
 
 
-@pytest.mark.parametrize("evicted", [1, pytest.param(0, marks=pytest.mark.full)])
+@pytest.mark.parametrize("evicted", [1, 0])
 def test_a_worker_is_evicted_in_mid_epoch_and_no_step_and_no_retry_is_lost(node, apply, cpu, evicted):
     [uninterrupted] = printed("WEIGHTS", cpu.run("python", cpu.write("train.py", TRAIN)).stdout)
     hold, steps = cpu.write("hold", ""), [cpu.dir / f"steps-{index}" for index in range(2)]
@@ -191,7 +193,6 @@ def test_a_pod_without_the_driver_names_the_runtime_class_in_its_termination_mes
     assert (ended["exitCode"], "runtimeClassName" in ended["message"]) == (69, True)
 
 
-@pytest.mark.full
 def test_a_service_that_holds_every_card_is_updated_while_a_replica_serves(node, apply, cpu):
     def deploy(version):
         spec, health = {"gpus": 1, "env": {"VERSION": version}}, {"path": f"/{version}"}

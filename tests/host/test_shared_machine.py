@@ -147,7 +147,7 @@ for index in itertools.cycle([0, 5, 2, 7]):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_200_jobs_of_three_users_race_for_8_cards_beside_orphans_and_a_foreign_program(machine):
     m = machine([card(index) for index in range(8)])
     shared = SharedMachine(m)

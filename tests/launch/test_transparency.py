@@ -30,6 +30,7 @@ def test_a_script_cannot_tell(cpu, target, options):
     assert json.loads(launched.stdout)[5] == "typed"
 
 
+@pytest.mark.slow
 def test_a_traceback_through_keras_is_plain_pythons(cpu):
     script = """
         import keras, numpy

@@ -169,7 +169,7 @@ def test_the_scripts_variables_may_turn_growth_on_but_not_escape_the_limit(machi
     assert mixed.taken_mib(2) <= 16
 
 
-@pytest.mark.versions(gpus=True, sample=True)
+@pytest.mark.versions(gpus=True)
 @pytest.mark.slow
 def test_the_scripts_own_visibility_counts_within_the_grant(machine):
     dgx = machine("dgx8")
@@ -242,7 +242,8 @@ def test_no_except_swallows_a_gpu_that_cuda_cannot_start(machine):
     assert "nvidia_uvm" in finished.stderr
 
 
-@pytest.mark.versions(gpus=True, sample=True)
+@pytest.mark.versions(gpus=True)
+@pytest.mark.slow
 def test_a_pool_does_not_hang_when_its_workers_have_no_gpu(machine):
     mixed = machine("mixed4")
     mixed.fail("cuInit", 999)

@@ -236,9 +236,7 @@ def test_of_two_fits_at_once_one_has_the_replicas(name, alone, two_devices):
 
 
 @pytest.mark.versions(older=False)
-@pytest.mark.parametrize(
-    "seeds", [range(10), pytest.param(range(10, 110), marks=pytest.mark.full)], ids=["10", "100 more"]
-)
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(110), marks=pytest.mark.full)], ids=["4", "110"])
 def test_random_models_equal_one_device_and_nine_in_ten_are_distributed(seeds, tmp_path_factory, release):
     names = [f"random_model-{seed}" for seed in seeds]
     plain, replicas = (run_corpus(tmp_path_factory, release, names, *start) for start in (["python"], TWO_DEVICES))

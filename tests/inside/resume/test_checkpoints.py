@@ -22,6 +22,7 @@ def stored(machine):
     return {path.name: path.read_bytes() for path in machine.dir.glob("saved/fit*")}
 
 
+@pytest.mark.slow
 def test_version_1_checkpoints_resume_and_are_kept_until_the_job_exits_0(cpu, uninterrupted):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
     # Version 1 knows a fit by the number or the text of its line, so the text must be what it was then.

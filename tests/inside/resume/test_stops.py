@@ -153,7 +153,7 @@ LAYOUTS = {"one device": "strategy=none", "two replicas": "runtime.cpu_devices=2
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("layout", "stops"), [("one device", 4), *(pytest.param(each, 20, marks=pytest.mark.full) for each in LAYOUTS)]
+    ("layout", "stops"), [("one device", 2), *(pytest.param(each, 20, marks=pytest.mark.full) for each in LAYOUTS)]
 )
 def test_stops_at_random_moments(machine, layout, stops):
     epochs, options = 8 * stops, ["--set", LAYOUTS[layout], "--set", "checkpoint.every=3 steps"]

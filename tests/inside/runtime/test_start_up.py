@@ -54,6 +54,7 @@ def test_an_object_that_only_a_library_holds_is_finalized_as_under_python(cpu):
         assert (cpu.dir / "log").read_text() == "kept"
 
 
+@pytest.mark.slow
 def test_a_log_level_that_the_user_sets_stands(cpu):
     cpu.write(
         "job.py",

@@ -27,7 +27,7 @@ def test_a_fit_is_traced_for_five_steps(cpu):
     assert re.search(r" 5 x  Square\n", (cpu.dir / "traced/cpu-operations.txt").read_text())
 
 
-@pytest.mark.versions(sample=True)
+@pytest.mark.versions
 @pytest.mark.slow
 def test_any_other_program_is_traced_from_its_first_operation(cpu):
     cpu.write("job.py", "import tensorflow as tf; tf.linalg.cholesky(tf.eye(3))")
