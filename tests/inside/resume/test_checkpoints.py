@@ -18,6 +18,11 @@ VERSION_1_OF_A_LOOP = ROOT / "tests/stored/checkpoints-v1-of-a-loop"
 VERSION_2, VERSION_2_RELEASES = ROOT / "tests/stored/checkpoints-v2", (("3", "11"), "2.22.0", "3.16.0")
 
 
+def job_of_version_1(machine):
+    """Version 1 knows a fit by the number or the text of its line, so the text must be what it was then."""
+    return machine.write("job.py", JOB.read_text().replace('Progress("first"), Rates()', 'Progress("first")'))
+
+
 def stored(machine):
     return {path.name: path.read_bytes() for path in machine.dir.glob("saved/fit*")}
 
@@ -25,9 +30,7 @@ def stored(machine):
 @pytest.mark.slow
 def test_version_1_checkpoints_resume_and_are_kept_until_the_job_exits_0(cpu, uninterrupted):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
-    # Version 1 knows a fit by the number or the text of its line, so the text must be what it was then.
-    job = cpu.write("job.py", JOB.read_text().replace('Progress("first"), Rates()', 'Progress("first")'))
-    finished = cpu.tflaunch(*SAVING, job, "--status", "5")
+    finished = cpu.tflaunch(*SAVING, job_of_version_1(cpu), "--status", "5")
     assert (steps(finished.stdout)[0], finished.stderr.count("has format version 1")) == ("second 1 0", 2)
     # The stored epochs were computed on another processor.
     assert learnt(finished, 5)["second"]["loss"] == pytest.approx(uninterrupted["second"]["loss"], abs=1e-4)
@@ -105,7 +108,7 @@ def test_a_damaged_checkpoint_is_refused_and_kept(cpu, damage, said):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
     damage(cpu.dir / "saved/fit-0.ckpt")
     before = stored(cpu)
-    finished = cpu.tflaunch(*SAVING, JOB)
+    finished = cpu.tflaunch(*SAVING, job_of_version_1(cpu))
     assert (finished.returncode, finished.stdout, stored(cpu)) == (78, "", before)
     assert said in finished.stderr
 

@@ -175,6 +175,11 @@ def given_to_compile(model: object) -> list[object]:
     return [value for each in holders for name, value in vars(each).items() if name.startswith("_user_")]
 
 
+def function_options(thing: object) -> dict[str, object]:
+    """What a loss or metric passes to its function. `get_config` may omit these, as Keras 3.5 does Huber's delta."""
+    return dict(getattr(thing, "_fn_kwargs", {}))
+
+
 def graphs_traced_by(thing: Any, depth: int = 0) -> Iterator[object]:
     """Those of a `tf.function`, or of a model's training step, which Keras 3 wraps in Python functions."""
     if hasattr(type(thing), "_list_all_concrete_functions"):

@@ -442,7 +442,9 @@ def config_of(thing: Any, numbers: Mapping[str, int] | None = None) -> object:
         return (numbers or {}).get(value, value) if isinstance(value, str) else value
 
     try:
-        return clean(thing.get_config())
+        config = thing.get_config()
+        omitted = {name: value for name, value in compat.function_options(thing).items() if name not in config}
+        return clean({**config, **omitted} if omitted else config)
     except Exception:  # A class of the script's need not have one.
         return None
 
