@@ -129,5 +129,7 @@ def test_a_hand_written_loop(check):
 
 @pytest.mark.full
 @pytest.mark.versions
-def test_hand_written_loops(check):
-    check("loops.py", LOOPS)
+def test_hand_written_loops(check, release):
+    # Keras 2 makes a compiled model's variables for training only in its first step.
+    compiled = Expected(repeats_steps=release.keras_release < (3,))
+    check("loops.py", LOOPS | {"loop_over_a_compiled_model": compiled})
