@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose --spec ../app/devices.yaml --profile cpu
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose -o compose.cpu.yaml --spec ../app/devices.yaml --profile cpu
 services:
   train:
     image: tflaunch:cpu

@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose --spec ../app/devices.yaml --profile compose
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose -o compose.yaml --spec ../app/devices.yaml --profile compose
 services:
   train:
     image: tflaunch:latest

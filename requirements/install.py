@@ -1,36 +1,42 @@
-"""Installs one layer of the image: packages, less what nothing uses, with their bytecode.
+"""Installs one layer of the image with uv, for the Python that runs this file, which may be as old as 3.8.
 
-install.py locked LOCK [PREFIX...]   the lock's packages, or those whose names start with a prefix
-install.py reader                    what tflaunch needs to read the project
-install.py tensorflow                tensorflow.txt or, if that is empty, cpu.lock
-install.py cuda PREFIX...            those of the CUDA wheels that this TensorFlow needs
-install.py base                      tensorflow.txt, unless the user's base image has a TensorFlow that fits it
-install.py system                    system.txt, with apt
-install.py app                       the lists in app/, beside the installed TensorFlow
-install.py tflaunch                  tflaunch's wheel
-install.py code                      the project's own packages, which stay in /app
-
-tflaunch.render.dependencies writes the lists.
+install.py launcher           uv, and the environment that holds tflaunch's own dependencies
+install.py tflaunch           tflaunch's wheel, in that environment
+install.py build STEP...      a step of tflaunch.scaffold.build, which writes the lists that the rest install
+install.py tensorflow         tensorflow/, less what nothing uses
+install.py cuda FOLDER        some of the CUDA wheels
+install.py system             system.txt, with apt
+install.py app                app/
+install.py code RECORD...     the project's own packages, which stay in /app
 """
 
+from __future__ import annotations
+
+import ast
 import importlib.util
+import json
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
-import sysconfig
+import tempfile
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
-SITE = Path(sysconfig.get_path("platlib"))
+HERE = Path(__file__).absolute().parent
+APP = Path("/app")
+SITE = Path(site.getsitepackages()[0])
+LAUNCHER = HERE / "launcher"
+LAUNCHER_PYTHON = LAUNCHER / "bin/python"
 KEEP_EVERYTHING = os.environ.get("KEEP_EVERYTHING", "").lower() not in ("", "0", "false", "no")
-# In the locked TensorFlow, no library that stays links any of these or holds its name. Others keep them.
-UNUSED_PACKAGES = ("nvidia-curand", "nvidia-nvshmem")
+# In the tested release of TensorFlow, no library that stays links any of these or holds its name.
 UNUSED_LIBRARIES = (
     "tensorflow/compiler/tf2xla/ops/_xla_ops.so",
     "nvidia/cusolver/lib/libcusolverMg.*",
@@ -38,8 +44,17 @@ UNUSED_LIBRARIES = (
 )
 # The one header that stays: it says which GPUs this TensorFlow was built for.
 BUILD_CONFIG = SITE / "tensorflow/include/external/local_config_cuda/cuda/cuda/cuda_config.h"
-# Each of these would overwrite another's files.
-BUILDS = ("tensorflow", "tensorflow-cpu", "tensorflow-gpu", "tf-nightly", "tf-nightly-cpu")
+CONDA_PYTHON = """
+import asyncio, sys, rattler
+async def install():
+    records = await rattler.solve(["conda-forge"], ["python=3.13"], virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, sys.argv[1], cache_dir=sys.argv[2], show_progress=False)
+asyncio.run(install())
+"""
+INSTALL_FIX = (
+    "if a package has no wheel for this Python, change the Dockerfile's ARG BASE, or add build-essential and "
+    "python3-dev to deploy.system_packages to compile it"
+)
 # Bytecode records its source's time, so a fixed one makes two builds alike.
 SOURCE_TIME = 1_700_000_000
 COMPILERS = 4
@@ -49,11 +64,12 @@ def run(*command: str | Path) -> None:
     subprocess.run(command, check=True)
 
 
-def pip_install(requirements: str, *options: str) -> None:
-    listing = Path("layer.txt")
-    listing.write_text(requirements)
-    run(sys.executable, "-m", "pip", "install", "--no-compile", "-r", listing, *options)
-    listing.unlink()
+def fail(cause: str, fix: str) -> None:
+    sys.exit(f"tflaunch: error: {cause}\n  fix: {fix}")
+
+
+def uv_install(*arguments: str | Path, python: str | Path = sys.executable) -> None:
+    run("uv", "pip", "install", "--no-config", "--no-deps", "--break-system-packages", "--python", python, *arguments)
 
 
 def apt_install(*packages: str) -> None:
@@ -62,203 +78,244 @@ def apt_install(*packages: str) -> None:
     run("sh", "-c", "apt-get clean && rm -rf /var/lib/apt/lists/*")
 
 
-def name_of(requirement: str) -> str:
-    return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
+def locked(*names: str, but: tuple[str, ...] = ()) -> list[str]:
+    """The options that install these entries of launcher.lock, or else all `but` those."""
+    entries = re.split(r"\n(?=\w)", (HERE / "launcher.lock").read_text())
+    wanted = [entry for entry in entries if entry.partition("==")[0] in (names or {entry.partition("==")[0]} - {*but})]
+    listing = Path(tempfile.mkdtemp(), "requirements.txt")
+    listing.write_text("\n".join(wanted))
+    return ["--require-hashes", "-r", str(listing)]
 
 
-def installed() -> dict[str, str]:
-    return {name_of(each.name): each.version for each in reversed(list(metadata.distributions())) if each.name}
+def put_uv_on_path() -> None:
+    """The image keeps uv as its wheel, which is half the size."""
+    if not any(HERE.glob("uv-*.whl")):
+        run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", HERE, *locked("uv"))
+        settings = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
+        pairs = re.findall(r"(?m)^\S+\.(index-url|cert)=(.*)", settings)
+        (HERE / "pip.json").write_text(json.dumps({key: ast.literal_eval(value) for key, value in reversed(pairs)}))
+    folder = Path(tempfile.mkdtemp())
+    with zipfile.ZipFile(max(HERE.glob("uv-*.whl"))) as wheel:
+        (folder / "uv").write_bytes(wheel.read(next(name for name in wheel.namelist() if name.endswith("scripts/uv"))))
+    (folder / "uv").chmod(0o755)
+    os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
+    os.environ.update(UV_CACHE_DIR=str(folder / "cache"), UV_SYSTEM_CERTS="1", UV_PYTHON_DOWNLOADS="never")
+    # uv reads none of pip's settings, and a base image may have a mirror there.
+    settings = json.loads((HERE / "pip.json").read_text())
+    for variable in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE") if "cert" in settings else ():
+        os.environ.setdefault(variable, settings["cert"])
+    if "index-url" in settings:
+        os.environ.setdefault("PIP_INDEX_URL", settings["index-url"])
 
 
-def installed_build() -> str:
-    return next(filter(installed().__contains__, BUILDS), "")
+def from_mirror() -> list[str]:
+    return ["--index-url", os.environ["PIP_INDEX_URL"]] if "PIP_INDEX_URL" in os.environ else []
 
 
-def install_locked(lock: str, *prefixes: str) -> None:
-    entries = re.split(r"\n(?=\w)", Path(lock).read_text())
-    left_out = () if KEEP_EVERYTHING else UNUSED_PACKAGES
-    wanted = [entry for entry in entries if entry.startswith(prefixes or "") and not entry.startswith(left_out)]
-    pip_install("\n".join(wanted), "--require-hashes", "--no-deps")
-
-
-def install_reader() -> None:
-    install_locked("cpu.lock", "msgspec", "packaging", "pyyaml")
-    if not importlib.util.find_spec("tomllib"):
-        pip_install("tomli")
-
-
-def install_tensorflow() -> None:
-    if wanted := Path("tensorflow.txt").read_text():
-        # A hashed file names TensorFlow's dependencies too, and the app's layer checks their hashes.
-        pip_install(wanted, *["--no-deps"] * ("--hash" in wanted))
-    else:
-        install_locked("cpu.lock")
-    if KEEP_EVERYTHING:
-        return
-    config = BUILD_CONFIG.read_bytes() if BUILD_CONFIG.exists() else None
-    remove("clang", "tensorflow/include")
-    if config:
-        BUILD_CONFIG.parent.mkdir(parents=True)
-        BUILD_CONFIG.write_bytes(config)
-    if not wanted:
-        remove(*UNUSED_LIBRARIES)
-        strip_symbols()
-
-
-def install_cuda(*prefixes: str) -> None:
-    if Path("tensorflow.txt").read_text():
-        lines = Path("cuda.txt").read_text().splitlines()
-        options = [line for line in lines if line.startswith("-")]
-        wheels = cuda_wheels(metadata.requires("tensorflow") or [], Path("cuda.lock").read_text(), lines)
-        for wheel in (wheel for wheel in wheels if name_of(wheel).startswith(prefixes)):
-            pip_install("\n".join([*options, wheel]), "--no-deps")
-    else:
-        install_locked("cuda.lock", *prefixes)
-        if not KEEP_EVERYTHING:
-            remove(*UNUSED_LIBRARIES)
-    register_cuda()
-
-
-def cuda_wheels(required: list[str], lock: str, pinned: list[str]) -> list[str]:
-    """NVIDIA's wheels in TensorFlow's and-cuda extra. 2.15.0 lists TensorRT too, which is not on the public index."""
-    lines = [re.sub(r"[() ]", "", line.partition(";")[0]) for line in required if re.search("and.cuda", line)]
-    wheels = {name_of(line): line for line in lines if line.startswith("nvidia-")}
-    # Where TensorFlow gives a range, the lock's version keeps builds alike, and cuDNN working on older GPUs.
-    for name, version in re.findall(r"(?m)^(nvidia-\S+)==(\S+)", lock):
-        if name in wheels and "==" not in wheels[name]:
-            wheels[name] += f",<={version}"
-    return list((wheels | {name_of(line): line for line in pinned if not line.startswith("-")}).values())
-
-
-def install_on_base() -> None:
-    wanted = Path("tensorflow.txt").read_text()
-    if build := installed_build():
-        # Whichever build the project names, it is the image's that must fit.
-        install_beside_tensorflow(re.sub(r"(?m)^\w[\w.-]*(\[.*?\])?", build, wanted), "--no-deps")
-    else:
-        pip_install(wanted)
-        register_cuda()
-
-
-def install_system() -> None:
-    if packages := Path("system.txt").read_text().split():
-        try:
-            apt_install(*packages)
-        except (subprocess.CalledProcessError, FileNotFoundError):
-            sys.exit(f"apt cannot install {' '.join(packages)}.\n  fix: correct deploy.system_packages in devices.yaml")
-
-
-def install_app() -> None:
-    os.chdir("app")
-    if hashed := Path("hashed.txt").read_text():
-        pip_install(hashed, "--require-hashes", "--no-deps")
-    install_beside_tensorflow("-r requirements.txt\n-c constraints.txt")
-
-
-def held_for(build: str, versions: dict[str, str]) -> list[str]:
-    held = [f"{name}=={version}" for name, version in versions.items() if re.fullmatch(r"nvidia-.*-cu12", name)]
-    # Before 2.15, TensorFlow cannot be imported beside NumPy 2, and most of its wheels don't say so.
-    if re.match(r"2\.1[0-4]\.", versions[build]):
-        held.append("numpy<2")
-    return [*held, *(f"{name}<0" for name in BUILDS if name != build)]
-
-
-def install_beside_tensorflow(requirements: str, *options: str) -> None:
-    build, versions = installed_build(), installed()
-    Path("held.txt").write_text("\n".join(held_for(build, versions)))
-    try:
-        pip_install(f"{requirements}\n{build}=={versions[build]}\n-c held.txt", *options)
-    except subprocess.CalledProcessError:
-        sys.exit(
-            f"The project's dependencies cannot be installed beside {build} {versions[build]} on Python "
-            f"{sys.version.split()[0]}; pip gives the reason above.\n  fix: loosen what conflicts, or pin the "
-            "TensorFlow that they need. If a pin has no wheel for this Python, change the Dockerfile's ARG BASE, or "
-            "add build-essential and python3-dev to deploy.system_packages to compile it"
-        )
+def install_launcher() -> None:
+    put_uv_on_path()
+    python = Path(sys.executable)
+    if sys.version_info < (3, 10):
+        # conda-forge's Python runs on any distribution, however old.
+        tools, python = tempfile.mkdtemp(), HERE / "python/bin/python"
+        uv_install("--target", tools, *from_mirror(), *locked("py-rattler"))
+        run("env", f"PYTHONPATH={tools}", sys.executable, "-c", CONDA_PYTHON, HERE / "python", tempfile.mkdtemp())
+    run("uv", "venv", "--no-config", "--no-project", "--clear", "--python", python, LAUNCHER)
+    uv_install(*from_mirror(), *locked(but=("uv", "py-rattler")), python=LAUNCHER_PYTHON)
 
 
 def install_tflaunch() -> None:
-    pip_install(f"./{max(Path().glob('tflaunch-*.whl'))}", "--no-deps")
+    put_uv_on_path()
+    uv_install("--reinstall", max(HERE.glob("tflaunch-*.whl")), python=LAUNCHER_PYTHON)
+    [package] = LAUNCHER.glob("lib/python*/site-packages/tflaunch")
+    (package.parent / "tflaunch.pth").unlink()
+    # The job's Python gets tflaunch itself, and none of its dependencies.
+    SITE.mkdir(parents=True, exist_ok=True)
+    remove("tflaunch", "tflaunch-*.dist-info", "tflaunch_project.py")
+    (SITE / "tflaunch").symlink_to(package)
+    (SITE / "tflaunch_project.py").symlink_to(package / "protocol/project.py")
+    with zipfile.ZipFile(max(HERE.glob("tflaunch-*.whl"))) as wheel:
+        wheel.extract("tflaunch.pth", SITE)
+    command = Path(sys.executable).with_name("tflaunch")
+    command.write_text(f"#!{LAUNCHER_PYTHON} -I\nfrom tflaunch.cli.main import main\nmain()\n")
+    command.chmod(0o755)
 
 
-def install_code() -> None:
-    packages = [line.split(" ", 1) for line in Path("code.txt").read_text().splitlines()]
-    os.chdir("app")
+def build(*arguments: str) -> None:
+    if arguments[0] == "resolve":
+        put_uv_on_path()
+    command = [str(LAUNCHER_PYTHON), "-I", "-B", "-m", "tflaunch.scaffold.build", *arguments]
+    if status := subprocess.run(command, env={**os.environ, "JOB_PYTHON": sys.executable}).returncode:
+        sys.exit(status)
+
+
+def install_layer(folder: Path) -> None:
+    try:
+        uv_install("--requirements", folder / "pylock.toml", *(folder / "options.txt").read_text().splitlines())
+    except subprocess.CalledProcessError:
+        fail(f"a package cannot be installed on Python {sys.version.split()[0]}; uv says why above", INSTALL_FIX)
+
+
+def is_trimmed() -> bool:
+    return (HERE / "tensorflow/can-be-trimmed").exists() and not KEEP_EVERYTHING
+
+
+def install_tensorflow(*own_base: str) -> None:
+    put_uv_on_path()
+    install_layer(HERE / "tensorflow")
+    if KEEP_EVERYTHING or own_base:
+        return
+    config = BUILD_CONFIG.read_bytes() if BUILD_CONFIG.exists() else None
+    remove("tensorflow/include")
+    if config:
+        BUILD_CONFIG.parent.mkdir(parents=True)
+        BUILD_CONFIG.write_bytes(config)
+    (HERE / "tensorflow/without-headers").touch()
+    if is_trimmed():
+        remove(*UNUSED_LIBRARIES)
+        # Only a debugger reads these tables; the loader has its own.
+        apt_install("binutils")
+        run("strip", "--strip-unneeded", *SITE.glob("tensorflow/libtensorflow_*.so.2"))
+        run("apt-get", "purge", "-y", "--auto-remove", "binutils")
+
+
+def install_cuda(name: str) -> None:
+    for problem in filter(None, map(Path.read_text, HERE.glob(f"{name}/problem.txt"))):
+        sys.exit(problem)
+    put_uv_on_path()
+    for folder in [HERE / name, *(HERE.glob(f"{name}/unused") if KEEP_EVERYTHING else ())]:
+        install_layer(folder)
+    if is_trimmed():
+        remove(*UNUSED_LIBRARIES)
+    register_cuda()
+
+
+def install_system() -> None:
+    if packages := (HERE / "system.txt").read_text().split():
+        try:
+            apt_install(*packages)
+        except (subprocess.CalledProcessError, FileNotFoundError):
+            fail(f"apt cannot install {' '.join(packages)}", "correct deploy.system_packages in devices.yaml")
+
+
+def install_app() -> None:
+    put_uv_on_path()
+    install_layer(HERE / "app")
+    # The CUDA wheels that this target left out, where a package such as PyTorch cannot do without them.
+    spare = {folder.name: folder for folder in HERE.glob("app/on-demand/*")}
+    while lacking := [name for name in unmet() if name in spare]:
+        install_layer(spare.pop(lacking[0]))
+    if (HERE / "tensorflow/without-headers").exists():
+        remove("clang")
+    register_cuda()
+
+
+def unmet() -> list[str]:
+    """What installed packages require, whatever their extras, and is not installed."""
+
+    def name_of(requirement: str) -> str:
+        return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
+
+    installed = [each for each in metadata.distributions(path=[str(SITE)]) if each.metadata["Name"]]
+    required = {name_of(line) for each in installed for line in each.requires or () if "extra ==" not in line}
+    return sorted(required - {name_of(each.metadata["Name"]) for each in installed})
+
+
+def install_code(*record: str) -> None:
+    packages, before = json.loads((HERE / "code.json").read_text()), set(SITE.iterdir())
     # The image has no .git for a version to be read from.
-    os.environ.setdefault("SETUPTOOLS_SCM_PRETEND_VERSION", "0.0.0")
-    # Editable, so that a folder mounted over /app is what runs.
-    with own_folders_hidden() if packages else nullcontext():
-        for known in (path for option, path in packages if option == "--no-deps"):
-            # Debian's Python has later fixes without their version numbers.
-            pip_install("", "--no-deps", "--ignore-requires-python", "--editable", f"/app/{known}")
-        if editable := [f"--editable=/app/{path}" for option, path in packages if option != "--no-deps"]:
-            install_beside_tensorflow("-r requirements.txt\n-c constraints.txt", *editable)
-    if Path("/app/src").is_dir() and not Path("/app/src/__init__.py").exists():
-        (SITE / "app-src.pth").write_text("/app/src\n")
+    os.environ.update(dict.fromkeys(("SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION"), "0.0.0"))
+    if packages:
+        put_uv_on_path()
+    for folder, is_required in packages.items():
+        # In this mode, setuptools writes a plain path as other backends do.
+        plain = ["-C", "editable_mode=compat"] if "setuptools" in backend_of(APP / folder) else []
+        try:
+            with own_folders_hidden():
+                uv_install("--editable", APP / folder, *plain, *from_mirror())
+        except subprocess.CalledProcessError:
+            if is_required:
+                fail(f"the package in {APP / folder} cannot be installed; uv says why above", INSTALL_FIX)
+            print("tflaunch: the project cannot be installed as a package, so it runs from its folder", file=sys.stderr)
+    new = sorted(path for path in set(SITE.iterdir()) - before if path.is_file())
+    folders = [folder for path in new if path.suffix == ".pth" for folder in take_folders(path)]
+    (SITE / "tflaunch_project.pth").write_text(f"import tflaunch_project; tflaunch_project.add_to_path({folders!a})\n")
+    bound = [path.name for path in new if re.search(rb"['\"]/app\b", path.read_bytes())]
+    (HERE / "code.json").write_text(json.dumps({"site": str(SITE), "bound_to_app": bound}))
+    build("record", *record)
+
+
+def backend_of(folder: Path) -> str:
+    text = "".join(path.read_text(errors="replace") for path in folder.glob("pyproject.toml"))
+    return next(iter(re.findall(r"(?m)^\s*build-backend\s*=(.*)", text)), "setuptools")
+
+
+def take_folders(pth_file: Path) -> list[str]:
+    """Remove the lines that would import from the image's copy of the project, and return their folders."""
+    lines = pth_file.read_text().splitlines()
+    own = [line for line in lines if f"{line}/".startswith(f"{APP}/")]
+    pth_file.write_text("".join(f"{line}\n" for line in lines if line not in own))
+    return [os.path.relpath(line, APP) for line in own]
 
 
 @contextmanager
 def own_folders_hidden() -> Iterator[None]:
     """setuptools would take the folders that tflaunch adds for packages, and refuse to choose among them."""
-    folders = [
-        path for path in (Path("/app/outputs"), Path("/app/k8s")) if path.is_dir() and not any(path.glob("*.py"))
-    ]
+    folders = [path for path in (APP / "outputs", APP / "k8s") if path.is_dir() and not any(path.glob("*.py"))]
     for path in folders:
         run("mv", path, path.with_name(f".{path.name}.hidden"))
-    yield
-    for path in folders:
-        run("mv", path.with_name(f".{path.name}.hidden"), path)
+    try:
+        yield
+    finally:
+        for path in folders:
+            run("mv", path.with_name(f".{path.name}.hidden"), path)
 
 
 def remove(*patterns: str) -> None:
     for path in (path for pattern in patterns for path in SITE.glob(pattern)):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def strip_symbols() -> None:
-    """Drop the tables that only a debugger reads; the loader has its own."""
-    apt_install("binutils")
-    run("strip", "--strip-unneeded", *SITE.glob("tensorflow/libtensorflow_*.so.2"))
-    run("apt-get", "purge", "-y", "--auto-remove", "binutils")
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def register_cuda() -> None:
     """TensorFlow's own search path misses NVRTC and nvJitLink, which cuDNN and cuFFT load by name."""
-    folders = sorted(SITE.glob("nvidia/*/lib"))
-    Path("/etc/ld.so.conf.d/cuda-wheels.conf").write_text("".join(f"{folder}\n" for folder in folders))
-    run("ldconfig")
+    if folders := sorted(SITE.glob("nvidia/*/lib")):
+        Path("/etc/ld.so.conf.d/cuda-wheels.conf").write_text("".join(f"{folder}\n" for folder in folders))
+        run("ldconfig")
     # Some older releases look for ptxas only on PATH.
     ptxas, link = SITE / "nvidia/cuda_nvcc/bin/ptxas", Path(sys.executable).with_name("ptxas")
     if ptxas.exists() and not link.exists():
         link.symlink_to(ptxas)
 
 
-def compile_new_sources(since: float) -> None:
-    # Touching only new files keeps earlier layers' files out of this one.
-    new = [path for path in SITE.rglob("*.py") if not os.path.exists(importlib.util.cache_from_source(str(path)))]
-    new = [path for path in new if path.lstat().st_ctime >= since]
+def finish(folder: Path, python: str | Path, since: float) -> None:
+    """Compile what this step added. Touching only new files keeps earlier layers' files out of this one."""
+    for dated in folder.glob("*.dist-info/uv_cache.json"):
+        dated.unlink()
+        record = dated.with_name("RECORD")
+        record.write_text(re.sub(r"(?m)^.*/uv_cache\.json,.*\n", "", record.read_text()))
+    new = [path for path in folder.rglob("*.py") if not path.is_symlink() and path.stat().st_ctime >= since]
+    new = [path for path in new if not os.path.exists(importlib.util.cache_from_source(str(path)))]
     for path in new:
         os.utime(path, (SOURCE_TIME, SOURCE_TIME))
+
+    def compile_in_order(paths: list[Path]) -> None:
+        # A few packages ship sources that don't compile; pip passes over those too.
+        command = [python, "-m", "compileall", "-qq", "-i", "-"]
+        subprocess.run(command, input=b"\n".join(map(bytes, paths)), env={**os.environ, "PYTHONHASHSEED": "0"})
+
     # Bytecode can depend on what its process compiled before, so each gets a fixed share, not the next free file.
     with ThreadPoolExecutor(COMPILERS) as pool:
-        list(pool.map(compile_in_order, (sorted(new)[share::COMPILERS] for share in range(COMPILERS))))
-
-
-def compile_in_order(paths: list[Path]) -> None:
-    # A few packages ship sources that don't compile; pip passes over those too.
-    command = [sys.executable, "-m", "compileall", "-qq", "-i", "-"]
-    subprocess.run(command, input=b"\n".join(map(bytes, paths)), env=os.environ | {"PYTHONHASHSEED": "0"})
+        list(pool.map(compile_in_order, filter(None, (sorted(new)[share::COMPILERS] for share in range(COMPILERS)))))
 
 
 STEPS: dict[str, Callable[..., None]] = {
-    "locked": install_locked,
-    "reader": install_reader,
+    "launcher": install_launcher,
+    "tflaunch": install_tflaunch,
+    "build": build,
     "tensorflow": install_tensorflow,
     "cuda": install_cuda,
-    "base": install_on_base,
     "system": install_system,
     "app": install_app,
-    "tflaunch": install_tflaunch,
     "code": install_code,
 }
 
@@ -266,9 +323,14 @@ STEPS: dict[str, Callable[..., None]] = {
 def main(step: str, *arguments: str) -> None:
     # A file's times come from a coarser clock.
     started = time.time() - 1
-    os.chdir(Path(__file__).parent)
-    STEPS[step](*arguments)
-    compile_new_sources(started)
+    os.chdir(HERE)
+    with tempfile.TemporaryDirectory() as scratch:
+        tempfile.tempdir = os.environ["HOME"] = scratch
+        STEPS[step](*arguments)
+    if step in ("launcher", "tflaunch"):
+        finish(max(LAUNCHER.glob("lib/python*/site-packages")), LAUNCHER_PYTHON, started)
+    elif step in ("tensorflow", "cuda", "app"):
+        finish(SITE, sys.executable, started)
 
 
 if __name__ == "__main__":

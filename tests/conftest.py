@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from tests import simulator
+from tests.in_process import command  # noqa: F401 - a fixture
 from tests.support import Machine
 from tests.versions import matrix
 

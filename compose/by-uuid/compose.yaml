@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose -o compose.yaml
 services:
   train:
     image: tflaunch:latest

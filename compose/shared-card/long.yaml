@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose --profile long
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose -o long.yaml --profile long
 services:
   long:
     image: tflaunch:latest

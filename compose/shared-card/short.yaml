@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose --profile short
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render compose -o short.yaml --profile short
 services:
   short:
     image: tflaunch:latest

@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s --dra
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s -o job.yaml --dra
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

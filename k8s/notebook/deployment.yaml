@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s -o deployment.yaml
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s -o job.yaml
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s --profile long
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s -o long.yaml --profile long
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -1,4 +1,4 @@
-# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s
+# Edit the spec, not this file. Rendered in this folder by: tflaunch render k8s -o job.yaml
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

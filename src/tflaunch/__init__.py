@@ -23,15 +23,24 @@ def configure(spec: str | PathLike[str] | Mapping[str, Any] | None = None, *, pr
 
     Raises a `TflaunchError`; never exits.
     """
+    import os
+    import sys
+
+    # In an image, this package is a link into the launcher's environment, which has its dependencies.
+    package = os.path.dirname(__file__)
+    borrowed = [os.path.dirname(os.path.realpath(package))] if os.path.islink(package) else []
+    sys.path += borrowed if sys.version_info >= (3, 10) else []
     try:
         from tflaunch.launch.configure import configure_process
+
+        return configure_process(spec, profile)
     except ModuleNotFoundError as error:  # `run --python` and `run --image` bring only what runs inside a job.
         raise SpecError(
-            f"configure() needs tflaunch installed in this Python ({error})",
+            f"configure() needs tflaunch installed in this Python, 3.10 or later ({error})",
             "install it there, or remove the call and give the spec to `tflaunch run`",
         ) from None
-
-    return configure_process(spec, profile)
+    finally:
+        sys.path[:] = [folder for folder in sys.path if folder not in borrowed]
 
 
 def strategy() -> Any:

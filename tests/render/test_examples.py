@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.support import ROOT
-from tflaunch.render.manifest import HEADER
+from tflaunch.render.header import HEADER
 from tflaunch.spec.load import SpecOptions, load_spec
 
 WRITTEN_BY_HAND = {"compose/shared-card/compose.yaml", "k8s/workers/claim.yaml"}
@@ -27,7 +27,7 @@ def test_the_example_has_not_drifted(command, monkeypatch, name):
     first_line = path.read_text().splitlines()[0]
     assert first_line.startswith(HEADER)
     monkeypatch.chdir(path.parent)
-    done = command(*shlex.split(first_line.removeprefix(HEADER))[1:], "-o", path.name, "--check")
+    done = command(*shlex.split(first_line.removeprefix(HEADER))[1:], "--check")
     assert done.returncode == 0, done.stderr
 
 

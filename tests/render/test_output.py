@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tflaunch.render.documents import to_yaml, to_yaml_without_dollars
-from tflaunch.render.manifest import HEADER
+from tflaunch.render.header import HEADER
 from tflaunch.spec.document import parse
 from tflaunch.spec.load import SpecOptions, load_spec
 from tflaunch.spec.section import as_document

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.render.conftest import write
+from tests.in_process import write
 
 # Stands in for srun, and prints the words that Bash made for it.
 SRUN = "#!/bin/sh\nprintf '%s\\0' \"$@\"\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tflaunch.protocol.errors import TflaunchError
-from tflaunch.render.project import Project
+from tflaunch.scaffold.project import Project
 
 
 @click.command("init")

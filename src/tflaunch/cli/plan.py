@@ -8,6 +8,7 @@ import click
 from tflaunch.cli.options import print_json, python_option, spec_options
 from tflaunch.host.read import load_host
 from tflaunch.launch.acquire import host_for, with_rivals
+from tflaunch.launch.current import load_current
 from tflaunch.launch.folders import check_writable, with_variables_expanded
 from tflaunch.launch.job import choose_python
 from tflaunch.launch.limitations import as_applied, refuse_old_python
@@ -17,7 +18,7 @@ from tflaunch.plan.explain import explanation
 from tflaunch.plan.make import make_plan
 from tflaunch.protocol.messages import say
 from tflaunch.report.expect import check_expected
-from tflaunch.spec.load import SpecOptions, load_spec
+from tflaunch.spec.load import SpecOptions
 
 
 @click.command("plan")
@@ -33,7 +34,7 @@ def command(
 
     SCRIPT is not run. Give it if devices.yaml is next to it and not in this folder.
     """
-    loaded = load_spec(options, os.environ, script)
+    loaded = load_current(options, script)
     job = choose_python(loaded, Target(("-",), python))
     cluster = find_cluster(loaded, os.environ)
     refuse_old_python(loaded, cluster, job.interpreter)

@@ -11,8 +11,11 @@ from tflaunch.cli.options import spec_options
 from tflaunch.protocol.errors import TflaunchError, UsageError
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.messages import say
-from tflaunch.render.manifest import RENDERERS, fuller_command, render
-from tflaunch.spec.load import SpecOptions, load_spec
+from tflaunch.protocol.project import find_project
+from tflaunch.render.header import fuller_command, rendered_files
+from tflaunch.render.manifest import RENDERERS, render
+from tflaunch.spec.load import DEFAULT_NAME, SpecOptions, load_spec
+from tflaunch.spec.rendered import RENDER_AGAIN
 
 TARGET_OF_FLAG = {"cdi": "compose", "override": "compose", "dra": "k8s"}
 
@@ -31,20 +34,78 @@ class _RenderCommand(click.Command):
 
 
 @click.command("render", cls=_RenderCommand)
-@click.argument("target", type=click.Choice(list(RENDERERS), case_sensitive=False))
+@click.argument("target", type=click.Choice(list(RENDERERS), case_sensitive=False), required=False)
 @spec_options
 @click.option("-o", "--output", metavar="FILE", default="-", help="Write to this file instead of standard output.")
-@click.option("--check", is_flag=True, help="Write nothing; exit with 1 if the file given to -o is out of date.")
+@click.option("--all", "every", is_flag=True, help="Render again every file of the project that tflaunch rendered.")
+@click.option("--check", is_flag=True, help="With -o or --all: write nothing; exit with 1 if a file is out of date.")
 @click.option("--cdi", is_flag=True, help="compose: request GPUs by their CDI names, as Podman needs.")
 @click.option(
     "--override", is_flag=True, help="compose: write an override file whose GPUs replace those of the main file."
 )
 @click.option("--dra", is_flag=True, help="k8s: request GPUs with a resource claim (DRA) instead of the device plugin.")
-def command(target: str, options: SpecOptions, output: str, check: bool, words: tuple[str, ...], **flags: bool) -> int:
+def command(
+    target: str | None,
+    options: SpecOptions,
+    every: bool,
+    check: bool,
+    output: str,
+    words: tuple[str, ...],
+    **flags: bool,
+) -> int:
     """Write a file for Compose, Kubernetes, Slurm or CI.
 
     The job runs what follows `--`, or else the spec's deploy.command.
     """
+    if every:
+        if target or words or output != "-" or any(flags.values()) or options != SpecOptions():
+            raise click.UsageError("--all takes each file's options from its header, and only --check besides.")
+        return _render_all(check)
+    if not target:
+        raise click.UsageError(f"Name a target ({', '.join(RENDERERS)}), or give --all.")
+    # The file's header and its job must have all that shaped it.
+    options = replace(options, gpus=options.gpus or os.environ.get("TFLAUNCH_GPUS") or None, command=words)
+    _render_one(target, options, output, check, flags)
+    return 0
+
+
+def _render_all(check: bool) -> int:
+    root = Path(find_project(os.getcwd()) or os.getcwd())
+    checkout = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    # In a repository of several projects, the CI files lie above this one.
+    above = [checkout / name for name in (".github", ".gitlab") if checkout != root]
+    files = {path: words for folder in (root, *above) for path, words in rendered_files(folder)}
+    if not files:
+        raise UsageError(f"found no file that tflaunch rendered in {root}", "run this in the project's folder")
+    statuses = []
+    for path, words in files.items():
+        name = os.path.relpath(path)
+        try:
+            statuses.append(_render_again(name, words[2:], check))
+        except (TflaunchError, click.ClickException) as error:
+            say(f"error: {name}: {error}")
+            statuses.append(error.status if isinstance(error, TflaunchError) else UsageError.status)
+    return max(statuses)
+
+
+def _render_again(name: str, words: list[str], check: bool) -> int:
+    given = command.make_context("render", words).params
+    spec = os.path.normpath(os.path.join(os.path.dirname(name), given["spec"] or DEFAULT_NAME))
+    options = SpecOptions(spec, given["profile"], given["gpus"], given["settings"], command=given["words"])
+    flags = [flag for flag in TARGET_OF_FLAG if given[flag]]
+    text, notices = render(given["target"], load_spec(options, {}), options, Path(name), flags)
+    if _read(Path(name)) == text:
+        return 0
+    if check:
+        say(f"{name} is out of date; to renew it, {RENDER_AGAIN}")
+        return 1
+    _write(name, text)
+    for line in (f"wrote {name}", *notices):
+        say(line)
+    return 0
+
+
+def _render_one(target: str, options: SpecOptions, output: str, check: bool, flags: dict[str, bool]) -> None:
     path = Path(output)
     flags["override"] |= target == "compose" and ".override." in path.name
     chosen = [flag for flag in TARGET_OF_FLAG if flags[flag]]
@@ -53,46 +114,51 @@ def command(target: str, options: SpecOptions, output: str, check: bool, words: 
             raise click.UsageError(f"--{flag} is for `render {TARGET_OF_FLAG[flag]}`.")
     if check and output == "-":
         raise click.UsageError("--check needs -o FILE, the file to check.")
-    options = replace(options, command=words)
-    loaded = load_spec(options, os.environ, Path(words[0]) if words and words[0].endswith(".py") else None)
+    script = next((Path(word) for word in options.command[:1] if word.endswith(".py")), None)
+    loaded = load_spec(options, os.environ, script)
     if loaded.source and os.path.realpath(loaded.source) == os.path.realpath(path):
         raise UsageError(f"{output} is the spec itself", "give -o another name")
-    streamed = output == "-" or (os.path.exists(path) and not os.path.isfile(path))
-    text, notices = render(target, loaded, options, Path() if streamed else path.parent, chosen)
+    streamed = _is_stream(output)
+    text, notices = render(target, loaded, options, None if streamed else path, chosen)
     earlier = None if streamed else fuller_command(path, text)
     keep = f"to keep them, run this in the file's folder: {earlier}"
     if check:
-        dropped = f"it was rendered with options that this command lacks; {keep}"
-        _check(path, text, dropped if earlier else "run this command again without --check")
-        return 0
+        fix = "run this command again without --check"
+        if earlier:
+            fix = f"it was rendered with options that this command lacks; {keep}"
+        if _read(path, fix) != text:
+            raise TflaunchError(f"{path} is out of date: the spec now renders differently", fix)
+        return
     if earlier:
         say(f"warning: {output} was rendered with options that this command lacks, and now loses them\n  fix: {keep}")
     for notice in notices:
         say(notice)
+    _write(output, text)
+
+
+def _is_stream(output: str) -> bool:
+    return output == "-" or (os.path.exists(output) and not os.path.isfile(output))
+
+
+def _write(output: str, text: str) -> None:
     try:
-        if streamed:
+        if _is_stream(output):
             with click.open_file(output, "wb") as stream:
                 stream.write(text.encode())
                 stream.flush()
-        else:
-            _replace(Path(os.path.realpath(path)), text)
+            return
+        path = Path(os.path.realpath(output))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(text.encode())
+            if path.exists():
+                shutil.copymode(path, file.name)
     except OSError as error:
         raise TflaunchError(f"cannot write {output}: {error.strerror}") from None
-    return 0
 
 
-def _replace(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as file:
-        file.write(text.encode())
-        if path.exists():
-            shutil.copymode(path, file.name)
-
-
-def _check(path: Path, text: str, fix: str) -> None:
+def _read(path: Path, fix: str = "") -> str:
     try:
-        found = path.read_text("utf-8-sig", errors="replace")
+        return path.read_text("utf-8-sig", errors="replace")
     except OSError as error:
         raise TflaunchError(f"cannot read {path}: {error.strerror}", fix) from None
-    if found != text:
-        raise TflaunchError(f"{path} is out of date: the spec now renders differently", fix)

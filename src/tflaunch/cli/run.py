@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from tflaunch.cli.options import TargetCommand, job_options, python_option, spec_options
 from tflaunch.jobs import own
+from tflaunch.launch.current import enter_project, load_current
 from tflaunch.launch.folders import with_variables_expanded
 from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
 from tflaunch.launch.trial import for_trial, numbered_trial, refuse_placeholders, with_one_gpu_by_default, within
 from tflaunch.protocol.errors import GpuUnavailable, TryLater
-from tflaunch.spec.load import SpecOptions, load_spec
+from tflaunch.spec.load import SpecOptions
 
 TRIAL_VARIABLE = "TFLAUNCH_TRIAL"
 
@@ -52,7 +53,7 @@ def command(
         raise click.UsageError("Name what to run: train.py, -m MODULE or -- COMMAND.")
     if detach and target.arguments[:1] == ("-",):
         raise click.UsageError("A detached job has no standard input to read the script from.")
-    loaded = with_variables_expanded(load_spec(options, os.environ, target.script), os.environ)
+    loaded = with_variables_expanded(load_current(options, target.script), os.environ)
     spec = loaded.spec
     record = replace(spec.report, dir=report or spec.report.dir, expect=expect or spec.report.expect)
     loaded = replace(loaded, spec=replace(spec, report=record))
@@ -70,6 +71,7 @@ def command(
     def run() -> int:
         try:
             if not image:
+                enter_project(loaded, target.script)
                 return run_job(loaded, target, quiet=quiet, trace=trace)
             from tflaunch.launch.container import run_in_image
 

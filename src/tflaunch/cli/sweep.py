@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from tflaunch.cli.options import TargetCommand, job_options, print_json, python_option, spec_options
 from tflaunch.jobs import own
+from tflaunch.launch.current import enter_project, load_current
 from tflaunch.launch.folders import with_variables_expanded
 from tflaunch.launch.target import Target
 from tflaunch.report.results import OUTDATED, as_csv, table
 from tflaunch.report.table import text_table
-from tflaunch.spec.load import SpecOptions, load_spec
+from tflaunch.spec.load import SpecOptions
 from tflaunch.spec.sweep import MAX_TRIALS
 from tflaunch.sweep.session import run_sweep
 
@@ -55,7 +56,8 @@ def command(
     """
     if (fresh and resume) or (as_json and csv):
         raise click.UsageError(f"Choose one of {'--fresh and --resume' if fresh and resume else '--json and --csv'}.")
-    loaded = with_variables_expanded(load_spec(replace(options, over=over), os.environ, target.script), os.environ)
+    loaded = with_variables_expanded(load_current(replace(options, over=over), target.script), os.environ)
+    enter_project(loaded, target.script)
     spec = loaded.spec
     target = replace(target, arguments=target.arguments or spec.deploy.command)
     if target.arguments in ((), ("-m",), ("--",)) or target.arguments[0] == "-":

@@ -14,11 +14,12 @@ from tflaunch.host.nvml import CARD_PATIENCE_S, Query
 from tflaunch.host.read import read_host
 from tflaunch.host.usable import as_usable_by
 from tflaunch.launch.acquire import job_environment
+from tflaunch.launch.current import load_current
 from tflaunch.launch.job_python import JobPython, job_python
 from tflaunch.launch.target import Target
 from tflaunch.protocol.builds import Build
 from tflaunch.protocol.errors import SpecError
-from tflaunch.spec.load import LoadedSpec, SpecOptions, load_spec
+from tflaunch.spec.load import LoadedSpec, SpecOptions
 from tflaunch.spec.model import Spec
 
 
@@ -47,7 +48,7 @@ class Facts(Struct, frozen=True, kw_only=True):
 
 def gather(options: SpecOptions, timeout: float, typed_python: str | None) -> Facts:
     try:
-        loaded, spec_error = load_spec(options, os.environ), None
+        loaded, spec_error = load_current(options), None
     except SpecError as error:
         loaded, spec_error = LoadedSpec(Spec()), error
     python = job_python(Target(("-",), typed_python), loaded.spec.env, os.environ)

@@ -13,6 +13,7 @@ from tflaunch.protocol import cuda
 from tflaunch.protocol.builds import CPU_DISTRIBUTIONS, Build
 from tflaunch.protocol.messages import dotted
 from tflaunch.protocol.releases import TENSORFLOW
+from tflaunch.protocol.wheel_clashes import wheel_clash
 
 
 def check_tensorflow(facts: Facts) -> Iterator[Finding]:
@@ -51,6 +52,8 @@ def check_libraries(facts: Facts) -> Iterator[Finding]:
     elif not facts.libraries:
         why = "uses none" if build.cpu_only else "does not say which it needs"
         yield unchecked("libraries", f"the CUDA libraries: this TensorFlow {why}")
+    if facts.site and (clash := wheel_clash(facts.site)):
+        yield error("wheel_clash", clash.cause, clash.fix)
     missing = []
     for library, found in facts.libraries.items():
         if isinstance(found, NoAnswer):

@@ -14,6 +14,7 @@ from tflaunch.host.leases import HeldLease
 from tflaunch.inside import start
 from tflaunch.inside.compat.tensorflow import has_looked_for_devices
 from tflaunch.launch.acquire import acquire
+from tflaunch.launch.current import load_current
 from tflaunch.launch.environment import handoff_for, worker_variables
 from tflaunch.launch.job import announce
 from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
@@ -66,7 +67,7 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
 
 def _load(source: str | os.PathLike[str] | Mapping[str, Any] | None, profile: str | None) -> LoadedSpec:
     if not isinstance(source, Mapping):
-        return load_spec(SpecOptions(None if source is None else os.fspath(source), profile), os.environ)
+        return load_current(SpecOptions(None if source is None else os.fspath(source), profile))
     plain = json.loads(json.dumps(dict(source), default=str))
     text = yaml.safe_dump(plain, sort_keys=False)
     return load_spec(

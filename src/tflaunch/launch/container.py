@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tflaunch.host.image import IMAGE_ID_VARIABLE
 from tflaunch.host.leases import inherited_tokens, lease_folder
 from tflaunch.jobs import own
 from tflaunch.launch.acquire import acquire
@@ -25,6 +26,7 @@ from tflaunch.launch.container_settings import (
     resolve_spec_paths,
     secrets_for,
     with_mount,
+    with_project,
 )
 from tflaunch.launch.engine import connect, engine_errors, ensure_image
 from tflaunch.launch.folders import escaped
@@ -59,8 +61,11 @@ def run_in_image(image: str, loaded: LoadedSpec, target: Target, *, quiet: bool,
     with engine_errors():
         client = connect()
         config = ensure_image(client, image)
-        settings = {"image": image, "mounts": mounts, "environment": secrets} | identity_for(job, client)
         built_by_init = OWN_ENTRYPOINT in (config.get("Entrypoint") or ())
+        if built_by_init:
+            mounts = with_project(mounts, target)
+        environment = secrets | {IMAGE_ID_VARIABLE: client.api.inspect_image(image)["Id"]}
+        settings = {"image": image, "mounts": mounts, "environment": environment} | identity_for(job, client)
         if target.python is None and (built_by_init or has_tflaunch(client, settings)):
             words = list(target.arguments) or own_command(image, config.get("Cmd") or [])
             options = [*["--quiet"] * quiet, *(["--trace", trace] if trace else [])]

@@ -17,6 +17,7 @@ from tflaunch.launch.target import Target
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.errors import SpecError, UsageError
 from tflaunch.protocol.files import expand_path
+from tflaunch.protocol.project import APP, find_project
 from tflaunch.render.workload import KEPT_FOLDERS, Workload
 from tflaunch.spec.deploy_kinds import HOST_VARIABLE, Volume
 
@@ -118,6 +119,19 @@ def _make_mount_points(mounts: dict[Path, Any]) -> None:
 def with_mount(mounts: list[Any], path: str) -> list[Any]:
     """`mounts`, with that path of this machine writable at the same place."""
     return [*(mount for mount in mounts if mount["Target"] != path), Mount(path, path, type="bind")]
+
+
+def with_project(mounts: list[Any], target: Target) -> list[Any]:
+    """`mounts`, with the whole of the project that the job is in: at its own path, and over the image's copy."""
+    script = [os.path.dirname(target.script)] if target.script and target.script.exists() else []
+    if not (project := find_project(*script, os.getcwd())):
+        return mounts
+    by_path = {Path(mount["Target"]): mount for mount in mounts}
+    if not any(map(Path(project).is_relative_to, by_path)):
+        by_path[Path(project)] = Mount(project, project, type="bind", read_only=True)
+    by_path.setdefault(Path(APP), Mount(APP, project, type="bind"))
+    _make_mount_points(by_path)
+    return list(by_path.values())
 
 
 def identity_for(job: Workload, client: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from tflaunch.host.image import this_image
 from tflaunch.protocol.errors import CommandNotFound, NotExecutable, TflaunchError
 from tflaunch.spec.kinds import suggest
 
@@ -42,7 +43,8 @@ class Target(Struct, frozen=True):
     @property
     def command(self) -> list[str]:
         if self.is_python:
-            return [self.python or sys.executable, *self.arguments]
+            image = this_image()
+            return [self.python or (image.python if image else sys.executable), *self.arguments]
         return list(self.arguments[self.arguments[:1] == ("--",) :])
 
     @property

@@ -90,6 +90,7 @@ def with_uuid(prefix: str, devices: Sequence[Gpu]) -> list[Gpu]:
 
 def apply_grant(host: Host, environ: Mapping[str, str]) -> Visibility:
     stated, request = (environ.get(name, "").strip() for name in ("TFLAUNCH_GRANTED", "NVIDIA_VISIBLE_DEVICES"))
+    stated = stated and _as_observed(host, stated, request)
     visibility = _by_grant(host, stated, _ids_in(stated or request))
     unchanged = [gpu.index for gpu in visibility.host.gpus] == [gpu.index for gpu in host.gpus]
     if visibility.local_indices and unchanged and (indices := _host_indices(host.gpus)):
@@ -101,6 +102,20 @@ def apply_grant(host: Host, environ: Mapping[str, str]) -> Visibility:
         visibility.keep_only(named, NOT_REQUESTED)
         visibility.grant_is_absent = not named
     return visibility
+
+
+def _as_observed(host: Host, stated: str, request: str) -> str:
+    """The grant that the machine shows, where that is not the stated one, as after an edit to a Compose file."""
+    requested = _as_whole_grant(host, _ids_in(request)) if re.fullmatch(r"[0-9:, ]+", request) else None
+    indices = [gpu.index for gpu in requested.host.gpus] if requested else _host_indices(host.gpus)
+    if not indices or stated == "none":
+        return stated
+    claimed = _as_whole_grant(host, _ids_in(stated)) or Visibility(host)
+    if claimed.local_indices:  # UUIDs name no index that could be wrong.
+        return stated
+    if requested:
+        return stated if claimed.host == requested.host else request
+    return stated if [gpu.index for gpu in claimed.host.gpus] == indices else ",".join(map(str, indices))
 
 
 def _ids_in(grant: str) -> list[str]:

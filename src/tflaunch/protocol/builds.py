@@ -89,8 +89,8 @@ class Build(NamedTuple):
 
 def installed_versions(site: str) -> dict[str, str]:
     """The distributions in a folder, by the names of their metadata folders, which is far quicker than reading them."""
-    names = (name.rpartition(".")[0] for name in os.listdir(site) if name.endswith(".dist-info"))
-    return {name.lower().replace("_", "-"): version for name, _, version in (n.partition("-") for n in names)}
+    names = (name.rpartition(".")[0] for name in os.listdir(site) if name.endswith((".dist-info", ".egg-info")))
+    return {name.lower().replace("_", "-"): version for name, version, *_ in (n.split("-") for n in names if "-" in n)}
 
 
 def read_build(site: str | None) -> Build:

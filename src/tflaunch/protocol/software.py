@@ -1,4 +1,4 @@
-"""The versions that decide a run's numbers, as run.json lists them."""
+"""The versions of what a Python has installed, as run.json lists them."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from tflaunch.protocol.errors import GpuUnavailable
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.version import __version__
 
+# conda's CUDA libraries are not Python distributions.
+CONDA_NAMES = r"cudatoolkit|cuda-version|cuda-cudart|libcublas|(?:lib)?cudnn|nccl"
+CONDA_CUDA = re.compile(rf"({CONDA_NAMES})-(\d[^-]*)-[^-]+\.json")
 DECISIVE = re.compile(
     r"(intel-)?tensorflow(-cpu|-gpu|-rocm|-aarch64|-cpu-aws)?|tf-nightly(-cpu|-gpu)?|(tf-)?keras(-nightly)?|numpy"
-    r"|nvidia-(?!ml-py).*"
+    rf"|nvidia-(?!ml-py).*|python|tflaunch|{CONDA_NAMES}"
 )
-# conda's CUDA libraries are not Python distributions.
-CONDA_CUDA = re.compile(r"(cudatoolkit|cuda-version|cuda-cudart|libcublas|(?:lib)?cudnn|nccl)-(\d[^-]*)-[^-]+\.json")
 EXPECT_FIX = (
     "use a machine that matches; to accept this one, record a run with --report, and use its run.json in report.expect"
 )
@@ -32,8 +33,14 @@ def versions_of(python: str, path: list[str], base_prefix: str) -> dict[str, str
         found.update((package[1], package[2]) for package in packages if package)
     for folder in reversed(path):
         with contextlib.suppress(OSError):
-            found.update(item for item in installed_versions(folder).items() if DECISIVE.fullmatch(item[0]))
+            found.update(installed_versions(folder))
+    found.pop("tflaunch", None)
     return {"python": python, "tflaunch": __version__, **dict(sorted(found.items()))}
+
+
+def decisive(versions: dict[str, str]) -> dict[str, str]:
+    """Those that decide a run's numbers."""
+    return {name: version for name, version in versions.items() if DECISIVE.fullmatch(name)}
 
 
 def own_versions() -> dict[str, str]:

@@ -10,8 +10,9 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from tflaunch.protocol.errors import SpecError
+from tflaunch.protocol.project import APP
 from tflaunch.render.shell import VARIABLE, path_word, quoted
-from tflaunch.render.workload import APP, KEPT_FOLDERS, OUTPUTS, Workload
+from tflaunch.render.workload import KEPT_FOLDERS, OUTPUTS, Workload
 from tflaunch.spec.deploy_kinds import Volume
 
 HIDE_THE_ENVIRONMENT = "{APPTAINER,SINGULARITY}_{CLEANENV,CONTAINALL,COMPAT}"

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import shlex
+from pathlib import Path, PurePosixPath
 
+from tflaunch.protocol.project import APP, find_project
 from tflaunch.render.documents import filled, patched, to_yaml, to_yaml_without_dollars
 from tflaunch.render.workload import LOCKS, Workload, docker_size
 
 # What makes a run on a shared runner fair and repeatable, wherever the spec does not say otherwise.
-GPU_DEFAULTS = {"gpus.exclusive": "true", "gpus.wait": "30m"}
-RUN_DEFAULTS = {"runtime.seed": "0", "runtime.deterministic": "true", "report.dir": "tflaunch-report"}
+GPU_DEFAULTS = {"gpus.exclusive": True, "gpus.wait": 1800.0}
+RUN_DEFAULTS = {"runtime.seed": 0, "runtime.deterministic": True, "report.dir": "tflaunch-report"}
 # The runner cannot delete root's files, so its next checkout would fail.
 GIVE_BACK = {
     "name": "Give the files back to the runner's user",
@@ -35,9 +38,9 @@ def render_github(job: Workload) -> str:
         *([f"--cpus {deploy.cpus:g}"] if deploy.cpus else []),
         *([f"--memory {docker_size(deploy.memory)}"] if deploy.memory else []),
     ]
-    env = filled(TFLAUNCH_SPEC_YAML=job.spec_text(to_yaml_without_dollars), TFLAUNCH_GRANTED="all" * has_gpus)
+    env = filled(TFLAUNCH_SPEC_YAML=_spec_text(job, "github"), TFLAUNCH_GRANTED="all" * has_gpus)
     env |= {secret.env: f"${{{{ secrets.{secret.env} }}}}" for secret in deploy.secrets}
-    record = {"name": f"{deploy.name}-record", "path": _record(job), "if-no-files-found": "warn"}
+    record = {"name": f"{deploy.name}-record", "path": job.spec.report.dir, "if-no-files-found": "warn"}
     body = {
         "runs-on": list(deploy.github.runs_on),
         "container": filled(image=deploy.image, options=" ".join(options), volumes=_volumes(job)),
@@ -76,13 +79,23 @@ def render_gitlab(job: Workload) -> str:
     body = filled(
         image=filled(name=deploy.image, docker=filled(user=deploy.user)),
         tags=deploy.gitlab.tags,
-        variables={"TFLAUNCH_SPEC_YAML": job.spec_text(to_yaml_without_dollars)},
+        variables={"TFLAUNCH_SPEC_YAML": _spec_text(job, "gitlab")},
         script=[*[lease_check] * has_gpus, *_secret_checks(job), _run_line(job)],
-        artifacts={"when": "always", "paths": [_record(job)]},
+        artifacts={"when": "always", "paths": [job.spec.report.dir]},
     )
     settings = "".join(f"#   {key} = {json.dumps(value)}\n" for key, value in runner.items())
     comment = f"# The runner's config.toml needs, under [runners.docker]:\n{settings}"
     return comment + to_yaml(patched({deploy.name: body}, deploy.gitlab.patch))
+
+
+def settle_for_ci(job: Workload) -> None:
+    """Change the spec to suit a shared runner."""
+    if job.gpus.count and job.gpus.fallback == "cpu":
+        raise job.refusal("gpus.fallback", "a GPU job would pass without a GPU", "use a profile with `fallback: error`")
+    for key, value in ((GPU_DEFAULTS if job.gpus.count else {}) | RUN_DEFAULTS).items():
+        section, name = key.split(".")
+        if key not in job.loaded.places or getattr(getattr(job.spec, section), name, None) is None:
+            job.change(section, **{name: value})
 
 
 def _check(job: Workload) -> None:
@@ -92,15 +105,15 @@ def _check(job: Workload) -> None:
         raise job.refusal("deploy.kind", "a CI job must end", "use a profile with `kind: job`")
     if deploy.ports:
         raise job.refusal("deploy.ports", "a CI job publishes no port", "use a profile with `ports: null`")
-    if job.gpus.count and job.gpus.fallback == "cpu":
-        raise job.refusal("gpus.fallback", "a GPU job would pass without a GPU", "use a profile with `fallback: error`")
+    settle_for_ci(job)
     if "@sha256:" not in deploy.image:
         job.notice("deploy.image", f"{deploy.image} can change under the job; pin it as NAME@sha256:DIGEST")
     if "deploy.grace" in job.loaded.places:
         job.notice("deploy.grace", "the runner decides how long a cancelled job has to exit")
     if not deploy.command:
         job.notice("deploy.command", "not set, so the job runs train.py")
-    if _record(job).startswith(("/", "~", "..")) or "$" in _record(job):
+    record = job.spec.report.dir or ""
+    if record.startswith(("/", "~", "..")) or "$" in record:
         raise job.refusal("report.dir", "a runner keeps only plain paths inside the checkout", "use one, or remove it")
 
 
@@ -119,23 +132,32 @@ def _volumes(job: Workload) -> list[str]:
     return mounts
 
 
-def _record(job: Workload) -> str:
-    return job.spec.report.dir or RUN_DEFAULTS["report.dir"]
-
-
 def _secret_checks(job: Workload) -> list[str]:
     return [f': "${{{secret.env}:?add it to the CI secrets}}"' for secret in job.deploy.secrets]
 
 
+def _checkout(job: Workload) -> Path:
+    spec_folder = job.host_path(".").resolve()
+    in_git = (folder for folder in (spec_folder, *spec_folder.parents) if (folder / ".git").exists())
+    return next(in_git, Path(os.path.commonpath([spec_folder, job.folder.resolve()])))
+
+
+def _spec_text(job: Workload, target: str) -> str:
+    if path := job.spec_within(_checkout(job)):
+        return job.pointer_text(target, path, ["all"] if job.gpus.count else [], to_yaml_without_dollars)
+    return job.spec_text(to_yaml_without_dollars)
+
+
+def _in_checkout(job: Workload, word: str) -> str:
+    """A path under /app would name the image's copy of the code."""
+    mounted = (volume.path for volume in job.host_volumes(named=True))
+    if not word.startswith(f"{APP}/") or any(map(PurePosixPath(word).is_relative_to, mounted)):
+        return word
+    project = find_project(str(job.host_path(".").resolve())) or _checkout(job)
+    return os.path.relpath(Path(project, word.removeprefix(f"{APP}/")), _checkout(job))
+
+
 def _run_line(job: Workload) -> str:
-    defaults = (GPU_DEFAULTS if job.gpus.count else {}) | RUN_DEFAULTS
-    unset = [key for key in defaults if key not in job.loaded.places or _value(job, key) is None]
-    settings = [word for key in unset for word in ("--set", f"{key}={defaults[key]}")]
-    line = shlex.join(["tflaunch", "run", *settings, *(job.command or ["train.py"])])
+    line = shlex.join(["tflaunch", "run", *(_in_checkout(job, word) for word in job.command or ["train.py"])])
     # These are inside single quotes, where an empty pair parts what the CI service would take for an expression.
     return line.replace("${{", "$''{{").replace("$[[", "$''[[")
-
-
-def _value(job: Workload, key: str) -> object:
-    section, name = key.split(".")
-    return getattr(getattr(job.spec, section), name, None)

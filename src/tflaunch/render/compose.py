@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
+from tflaunch.protocol.project import APP
 from tflaunch.render.documents import Document, Replacing, filled, patched, to_yaml
 from tflaunch.render.workload import (
-    APP,
     CACHE,
     HEALTH_EVERY_S,
     HEALTH_FAILURES,
@@ -22,7 +21,6 @@ from tflaunch.render.workload import (
 )
 from tflaunch.spec.deploy_kinds import HOST_VARIABLE, Volume
 
-EXACT_ID = re.compile(r"\d+(:\d+)?|(GPU|MIG)-[0-9a-f-]{36}")
 NAMED_VOLUMES = {OUTPUTS: "outputs", CACHE: "cache"}
 # The image has no curl. A proxy in the environment must not be asked for the container's own port.
 FETCH = "import sys, urllib.request as u; u.build_opener(u.ProxyHandler({})).open(sys.argv[1])"
@@ -35,7 +33,7 @@ class Interpolated(str):
 
 def render_compose(job: Workload, *, cdi: bool = False, override: bool = False) -> str:
     names = job.worker_names() if job.workers > 1 else [job.deploy.name]
-    _settle_gpus(job)
+    volumes = settle_for_compose(job)
     job.leave_out_sweep()
     job.check_replicas()
     if job.deploy.replicas > 1 and job.deploy.ports:
@@ -44,18 +42,24 @@ def render_compose(job: Workload, *, cdi: bool = False, override: bool = False) 
             "only one container can publish a port of the host",
             "use `replicas: 1` for Compose, or remove deploy.ports and reach them through a proxy on their network",
         )
-    volumes = _volumes(job)
-    for key in job.keep_folders(volumes):
-        raise job.refusal(key, "this folder is on a read-only volume", "put it under a writable one")
     services = {}
     for index, name in enumerate(names):
-        grant = _grant(job, index)
+        grant = job.grant(index)
         service = _literal(_service(job, volumes, grant, names, index) | _devices(grant, cdi, override))
         service["environment"] |= {s.env: f"${{{s.env}:?{UNSET}}}" for s in job.deploy.secrets}
         services[name] = service
     # Without `name`, Compose would put the project's name in front, and `run --image` would get another volume.
     named = {_volume_key(volume): filled(name=volume.volume) for volume in volumes if not volume.host}
     return to_yaml(patched(filled(services=services, volumes=named), job.deploy.compose.patch))
+
+
+def settle_for_compose(job: Workload) -> list[Volume]:
+    """Change the spec to suit its containers, and return their volumes."""
+    _settle_gpus(job)
+    volumes = _volumes(job)
+    for key in job.keep_folders(volumes):
+        raise job.refusal(key, "this folder is on a read-only volume", "put it under a writable one")
+    return volumes
 
 
 def _settle_gpus(job: Workload) -> None:
@@ -72,19 +76,9 @@ def _settle_gpus(job: Workload) -> None:
         job.notice("gpus", "made exclusive, so that each worker gets GPUs of its own")
 
 
-def _grant(job: Workload, worker: int) -> Sequence[str]:
-    """The host's ids of one container's cards. Docker's `count` always means the first cards, so it is never used."""
-    if ids := job.gpus.device_ids:
-        share = len(ids) // job.workers
-        own = ids[worker * share :][:share]
-        # CDI knows no UUID prefixes.
-        return own if all(map(EXACT_ID.fullmatch, own)) else ["all"]
-    return ["all"] if job.gpus.count else []
-
-
 def _devices(grant: Sequence[str], cdi: bool, override: bool) -> Document:
     listed = Replacing if override else list
-    chosen = {"count": "all"} if grant == ["all"] else {"device_ids": list(grant)}
+    chosen = {"count": "all"} if "all" in grant else {"device_ids": list(grant)}
     requests = [{"driver": "nvidia", **chosen, "capabilities": ["gpu"]}] if grant and not cdi else []
     entries: Document = {}
     if requests or override:
@@ -153,7 +147,11 @@ def _build(job: Workload) -> Document | None:
 
 def _service(job: Workload, volumes: list[Volume], grant: Sequence[str], names: list[str], index: int) -> Document:
     deploy, first = job.deploy, index == 0
-    spec = job.spec_text(in_project=bool(deploy.compose.code))
+    code = next((volume.host for volume in volumes if volume.path == APP and not volume.expand), None)
+    if path := code and job.spec_within(job.host_path(code)):
+        spec = job.pointer_text("compose", f"{APP}/{path}", grant)
+    else:
+        spec = job.spec_text(in_project=bool(code))
     environment = filled(TFLAUNCH_SPEC_YAML=spec, TFLAUNCH_GRANTED=",".join(grant))
     if job.workers > 1:
         environment |= {"TFLAUNCH_WORKERS": ",".join(names), "TFLAUNCH_WORKER_INDEX": str(index)}

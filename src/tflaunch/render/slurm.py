@@ -9,11 +9,12 @@ from pathlib import Path
 
 from tflaunch.protocol.errors import SpecError, TryLater
 from tflaunch.protocol.handoff import PLAN_VARIABLE
+from tflaunch.protocol.project import APP
 from tflaunch.render.apptainer import container
 from tflaunch.render.sbatch_options import directives
 from tflaunch.render.shell import quoted
 from tflaunch.render.slurm_paths import check_paths
-from tflaunch.render.workload import APP, Workload
+from tflaunch.render.workload import Workload
 from tflaunch.spec.load import SPEC_VARIABLES
 
 # sbatch passes on the variables of the shell that submits, which may itself be part of a job.

@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from tflaunch.protocol.project import APP
 from tflaunch.render.shell import VARIABLE
-from tflaunch.render.workload import APP, Workload
+from tflaunch.render.workload import Workload
 from tflaunch.spec.checkpoint import BARE_VARIABLE
 
 NODE_LOCAL = re.compile(r"(/tmp|/var/tmp|/dev/shm|/lscratch|\$\{(SLURM_)?TMPDIR(:-[^}]*)?\})(/|$)")

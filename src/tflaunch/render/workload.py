@@ -7,26 +7,28 @@ import math
 import os
 import posixpath
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
+import msgspec
 from msgspec.structs import replace
 
 from tflaunch.host.leases import DEFAULT_DIR
 from tflaunch.plan.selection import check_distinct
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.files import expand_path
-from tflaunch.render.dockerfile import VENDORED
+from tflaunch.protocol.project import APP, VENDORED
 from tflaunch.render.documents import Document, to_yaml
 from tflaunch.spec.deploy import Deploy
 from tflaunch.spec.deploy_kinds import Volume
 from tflaunch.spec.document import parse
-from tflaunch.spec.load import DEFAULT_NAME, REPLACES_LINE, LoadedSpec, says_the_same
+from tflaunch.spec.load import DEFAULT_NAME, REPLACES_LINE, LoadedSpec, SpecOptions, says_the_same
 from tflaunch.spec.model import Gpus, Spec
+from tflaunch.spec.rendered import KEY, Rendered
 from tflaunch.spec.section import as_document
 from tflaunch.spec.sweep import placeholders_in
 
-APP = "/app"
 OUTPUTS = "/app/outputs"
 # The image's HOME, where Keras keeps its downloads and CUDA its compiled kernels.
 CACHE = "/cache"
@@ -39,13 +41,19 @@ MANY_GPUS = 8
 HEALTH_EVERY_S, HEALTH_TIMEOUT_S, HEALTH_FAILURES, HEALTH_START_S = 10, 5, 6, 1800
 FOLDER_VARIABLE = re.compile(r"(?a)(?<!\$)\$\{(\w+)[^}]*\}")
 KEPT_FOLDERS = ("checkpoint.dir", "report.dir", "runtime.cache")
+EXACT_ID = re.compile(r"\d+(:\d+)?|(GPU|MIG)-[0-9a-f-]{36}")
+Writer = Callable[[Document], str]
 
 
 class Workload:
     """A spec on its way to one target. `folder` is where the manifest will lie; `notices` are for the user."""
 
-    def __init__(self, loaded: LoadedSpec, folder: Path) -> None:
+    # In place of a digest, for a key that the command line set and that no edit to the spec can change.
+    OVERRIDDEN = "overridden"
+
+    def __init__(self, loaded: LoadedSpec, folder: Path, options: SpecOptions | None = None) -> None:
         check_distinct(loaded)
+        self.options = options or SpecOptions()
         self.loaded = loaded
         self.folder = folder
         self.spec = loaded.spec
@@ -81,7 +89,7 @@ class Workload:
     def warn(self, key: str, text: str) -> None:
         self.notices.append(f"warning: {self.loaded.where(key)}: {text}")
 
-    def spec_text(self, write: Callable[[Document], str] = to_yaml, *, in_project: bool = True) -> str:
+    def spec_text(self, write: Writer = to_yaml, *, in_project: bool = True) -> str:
         """The value of TFLAUNCH_SPEC_YAML. The job warns that devices.yaml differs only once the manifest is stale.
 
         `in_project` says that the job starts in the project's folder, and not in the image's /app.
@@ -92,6 +100,48 @@ class Workload:
         if sees_source and says_the_same(source, parse(plain.encode(), "spec")):
             return plain
         return REPLACES_LINE + plain
+
+    def spec_within(self, folder: Path) -> str | None:
+        """The path of the spec's file from that folder, if it lies there."""
+        if not (self.loaded.source and os.path.isfile(self.loaded.source)):
+            return None
+        spec, folder = Path(self.loaded.source).resolve(), folder.resolve()
+        return str(spec.relative_to(folder)) if spec.is_relative_to(folder) else None
+
+    def pointer_text(self, target: str, path: str, granted: Sequence[str], write: Writer = to_yaml) -> str:
+        """The value of TFLAUNCH_SPEC_YAML for a container that can read the spec's own file at `path`."""
+        overridden = {"deploy.command": self.OVERRIDDEN} if self.options.command else {}
+        rendered = Rendered(
+            target=target,
+            spec=path,
+            profile=self.loaded.profile,
+            gpus=self.options.gpus,
+            settings=self.options.settings,
+            granted=tuple(granted),
+            container=self.container_keys(target) | overridden,
+        )
+        return write({KEY: msgspec.to_builtins(rendered)})
+
+    def container_keys(self, target: str) -> dict[str, str]:
+        """A digest of each key but `gpus` that is settled once the target's container has been made."""
+        spec = self.loaded.spec
+        elsewhere = {"compose", "k8s", "slurm", "github", "gitlab", "system_packages", "extras"} - {target}
+        keys = {f"deploy.{key}": value for key, value in as_document(spec.deploy).items() if key not in elsewhere}
+        if target == "compose":
+            keys["workers"] = spec.workers.count if spec.workers.count > 1 else None
+        else:
+            keys |= {"report.dir": spec.report.dir, "deploy.grace": None}
+        texts = {key: json.dumps(value, sort_keys=True) for key, value in keys.items() if value is not None}
+        return {key: f"{zlib.crc32(text.encode()):08x}" for key, text in texts.items()}
+
+    def grant(self, worker: int) -> tuple[str, ...]:
+        """The host's ids of one container's GPUs. Docker's `count` always means the first ones, so it is never used."""
+        if ids := self.gpus.device_ids:
+            share = len(ids) // self.workers
+            own = ids[worker * share :][:share]
+            # CDI knows no UUID prefixes.
+            return own if all(map(EXACT_ID.fullmatch, own)) else ("all",)
+        return ("all",) if self.gpus.count else ()
 
     @property
     def health_check(self) -> tuple[int, str] | None:
@@ -247,7 +297,7 @@ def _lasts(folder: str, volumes: Sequence[Volume]) -> bool:
     return bool(holders) and not max(holders, key=lambda volume: len(volume.path)).read_only
 
 
-def spec_text(spec: Spec, write: Callable[[Document], str] = to_yaml) -> str:
+def spec_text(spec: Spec, write: Writer = to_yaml) -> str:
     # Within the grace, a stopped job finishes its step and saves.
     deploy = Deploy(grace=spec.deploy.grace) if spec.checkpoint.dir else Deploy()
     document = as_document(replace(spec, deploy=deploy))

@@ -72,6 +72,22 @@ class FitRecord(Struct, frozen=True, kw_only=True):
         return [(each.epoch, each.metrics[metric]) for each in self.epochs if metric in each.metrics]
 
 
+class Commit(Struct, frozen=True):
+    id: str
+    # No tracked file differs from it, and there is no new Python file. None if that could not be learnt.
+    clean: bool | None = None
+
+
+class Image(Struct, frozen=True):
+    """Each is None where the job could not learn it."""
+
+    name: str | None
+    # The engine's.
+    id: str | None
+    # The hash of its packages and code that tflaunch's build left in it.
+    content_id: str | None
+
+
 class RunRecord(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     command: list[str]
@@ -88,6 +104,9 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     driver_version: str | None
     cuda_version: str | None
     versions: dict[str, str]
+    packages: dict[str, str] = {}
+    commit: Commit | None = None
+    image: Image | None = None
     environment: dict[str, str]
     peak_host_memory_mib: int | None = None
     notes: tuple[str, ...] = ()

@@ -32,7 +32,7 @@ def html_page(record: RunRecord) -> str:
 {fits}{cards or "<section><h2>No GPU</h2><p>The job ran on the CPU.</p></section>"}
 <div class="pair">
 <section><h2>Spec</h2><pre id="spec">{escape(spec)}</pre></section>
-<section><h2>Versions</h2>{_table(record.versions)}</section>
+<section><h2>Versions</h2>{_table(record.versions | record.packages)}</section>
 </div>
 <section><h2>Environment</h2>{_table(record.environment)}</section>"""
     return whole_page(outcome(record), body)

@@ -15,17 +15,19 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from tflaunch.host.image import IMAGE_ID_VARIABLE, this_image
 from tflaunch.host.model import Host
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.handoff import read_handoff
 from tflaunch.protocol.messages import say
 from tflaunch.protocol.progress import FITS
-from tflaunch.protocol.software import logged_versions
+from tflaunch.protocol.software import decisive, logged_versions
 from tflaunch.protocol.version import __version__
 from tflaunch.report import sampler
+from tflaunch.report.commit import CommitReader
 from tflaunch.report.history import History
-from tflaunch.report.model import FitRecord, RunRecord
+from tflaunch.report.model import FitRecord, Image, RunRecord
 from tflaunch.report.page import html_page
 from tflaunch.report.progress import read_fits, read_latest
 from tflaunch.report.redact import Redactor
@@ -41,6 +43,7 @@ RECORDED_VARIABLES = re.compile(
 # So that a job whose launcher is killed still leaves a recent record.
 SAVE_EVERY_S = 30.0
 FINISH_PATIENCE_S = 5.0
+COMMIT_PATIENCE_S = 2.0
 SILENCE_S = 5.0
 
 
@@ -74,6 +77,8 @@ class Recorder:
         self._peak_mib: int | None = None
         self._warned: set[str] = set()
         self._earlier_fits: tuple[FitRecord, ...] = ()
+        scripts = (os.path.dirname(word) for word in command if word.endswith(".py") and os.path.isfile(word))
+        self._commits = CommitReader(os.path.abspath(next(scripts, "")), self._environ)
         handoff = read_handoff(environ)
         self._progress = Path(handoff.progress_dir) if handoff and handoff.progress_dir else None
         if self._progress:
@@ -86,6 +91,7 @@ class Recorder:
             with self._never_failing("the GPUs' history"):
                 self._start_sampler()
         with self._never_failing("the report"):
+            self._commits.thread.start()
             self._keeper.start()
 
     def finish(self, status: int, *, job_is_child: bool = True) -> None:
@@ -143,6 +149,7 @@ class Recorder:
                 readings = msgspec.json.decode(event, type=list[sampler.Reading])
                 for history, reading in zip(self._histories, readings, strict=True):
                     history.add(seconds, reading)
+            self._commits.thread.join(COMMIT_PATIENCE_S)
             self._conclude(replace(self._as_of(record, seconds), status=event, peak_host_memory_mib=self._peak_mib))
 
     def _describe(self) -> RunRecord:
@@ -164,9 +171,15 @@ class Recorder:
             driver_version=self._host.driver_version,
             cuda_version=self._host.cuda_version,
             versions={},
+            image=self._image(),
             environment=redact.variables(chosen),
             notes=tuple(map(redact.text, self._plan.warnings)),
         )
+
+    def _image(self) -> Image | None:
+        built, engines = this_image(), self._environ.get(IMAGE_ID_VARIABLE)
+        name = self._loaded.spec.deploy.image if self._loaded.rendered else None
+        return Image(name, engines, built.content_id if built else None) if built or engines or name else None
 
     def _as_of(self, record: RunRecord, seconds: float) -> RunRecord:
         notes = [
@@ -184,8 +197,10 @@ class Recorder:
         if self._progress:
             fits, left_out = read_fits(self._progress, self._earlier_fits)
             record, notes = replace(record, fits=fits, metrics=read_latest(self._progress).metrics), notes + left_out
+        packages = {name: version for name, version in versions.items() if name != "python"}
+        record = replace(record, versions=decisive(versions), packages=packages, commit=self._commits.commit)
         gpus = tuple(history.record() for history in self._histories)
-        return replace(record, seconds=round(seconds, 2), gpus=gpus, versions=versions, notes=(*record.notes, *notes))
+        return replace(record, seconds=round(seconds, 2), gpus=gpus, notes=(*record.notes, *notes))
 
     def _save(self, record: RunRecord) -> None:
         with self._never_failing(f"the report in {self._directory}"):

@@ -83,9 +83,15 @@ def fit_figures(fit: FitRecord) -> dict[str, str]:
 
 def run_figures(record: RunRecord) -> dict[str, str]:
     trial = {f"Trial {record.trial.number}": record.trial.title} if record.trial else {}
+    code = {}
+    if commit := record.commit:
+        code["Commit"] = commit.id[:12] + {True: "", False: ", with changes", None: ", not compared"}[commit.clean]
+    if image := record.image:
+        code["Image"] = (image.id or "").removeprefix("sha256:")[:12] or image.name or f"content {image.content_id:.12}"
     return trial | {
         "Started": record.started,
         "Machine": record.machine,
+        **code,
         "Spec": (record.spec_source or "none") + (f", profile {record.profile}" if record.profile else ""),
         "Strategy": record.strategy,
         "Seed": "not set" if record.seed is None else str(record.seed),

@@ -9,6 +9,7 @@ from tflaunch.spec.deploy_kinds import (
     COMMAND,
     CPUS,
     DNS_LABEL,
+    EXTRA,
     IMAGE,
     LABEL_VALUE,
     LABELS,
@@ -86,6 +87,7 @@ class Deploy(Section, frozen=True):
     system_packages: Annotated[
         tuple[str, ...], words(APT_PACKAGE), "Packages that the image's build installs with apt."
     ] = ()
+    extras: Annotated[tuple[str, ...], words(EXTRA), "The project's extras and groups that the build installs."] = ()
     kind: Annotated[str, choice("job", "service"), "A job ends; a service is kept running."] = "job"
     replicas: Annotated[int, integer(1, 1024), "How many copies of a service run, each with the spec's GPUs."] = 1
     health: Annotated[Health | None, Health, "A service's HTTP check."] = None

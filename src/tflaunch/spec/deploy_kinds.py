@@ -46,6 +46,7 @@ VARIABLE = pattern("a variable's name", r"[A-Za-z_][A-Za-z0-9_]*")
 SECRET_KEY = pattern("letters, digits, hyphens, dots and underscores", r"(?a)[\w.-]{1,253}")
 # apt takes a hyphen at the end to mean "remove".
 APT_PACKAGE = pattern("a Debian package such as libgl1", r"(?a)[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[\w.+:~-]*\w)?")
+EXTRA = pattern("the name of an extra or a dependency group", r"(?a)[A-Za-z0-9][\w.-]*")
 VOLUME_NAME = pattern("two or more letters, digits, hyphens, dots and underscores", r"(?a)[A-Za-z0-9][\w.-]{1,127}")
 URL_PATH = pattern("a path such as /health, with %20 for a space", r"/(?:[!\"$&-~]|%[0-9A-Fa-f]{2})*")
 LABEL_KEY = rf"(?a)((?![^/]{{254}}){LABEL}(\.{LABEL})*/)?[A-Za-z0-9]([-.\w]{{0,61}}[A-Za-z0-9])?"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.messages import debug
@@ -14,6 +15,7 @@ from tflaunch.spec.document import MAX_BYTES, Node, parse
 from tflaunch.spec.kinds import Percent
 from tflaunch.spec.layers import Layers, command_override, gpus_override, over_override, profile_names, set_override
 from tflaunch.spec.model import Spec
+from tflaunch.spec.rendered import Rendered, read_rendered
 from tflaunch.spec.section import build
 from tflaunch.spec.sweep import Trial
 
@@ -43,6 +45,8 @@ class LoadedSpec(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     # The trial whose values and folders are already in `spec`.
     trial: Trial | None = None
+    # Set in a container whose rendered file points to the spec's own.
+    rendered: Rendered | None = None
 
     def where(self, key: str) -> str:
         """`file:line: key`, to start a message about that key."""
@@ -54,11 +58,19 @@ class LoadedSpec(Struct, frozen=True):
 
 
 def load_spec(options: SpecOptions, environ: Mapping[str, str], script: Path | None = None) -> LoadedSpec:
+    has_own = options.path is not None or options.document is not None
+    rendered = None if has_own else read_rendered(environ.get("TFLAUNCH_SPEC_YAML", ""))
+    if rendered:
+        options = replace(options, path=rendered.path(environ))
     document, source, warnings = _find(options, environ, script)
-    profile = options.profile or environ.get("TFLAUNCH_PROFILE") or None
+    profile = options.profile or environ.get("TFLAUNCH_PROFILE") or (rendered and rendered.profile) or None
     debug(f"spec: {source or 'none found'}; profile: {profile or 'none'}")
     layers = Layers()
     layers.add_document(document, profile)
+    if rendered and rendered.gpus is not None:
+        layers.add(gpus_override(rendered.gpus, "--gpus"))
+    for assignment in rendered.settings if rendered else ():
+        layers.add(set_override(assignment))
     if environ.get("TFLAUNCH_GPUS"):
         layers.add(gpus_override(environ["TFLAUNCH_GPUS"], "TFLAUNCH_GPUS"))
     if options.gpus is not None:
@@ -69,7 +81,7 @@ def load_spec(options: SpecOptions, environ: Mapping[str, str], script: Path | N
         layers.add(command_override(options.command))
     if options.over:
         layers.add(over_override(options.over))
-    loaded = LoadedSpec(build(Spec, layers.merged), source, profile, layers.places, tuple(warnings))
+    loaded = LoadedSpec(build(Spec, layers.merged), source, profile, layers.places, tuple(warnings), None, rendered)
     _check_keys_agree(loaded)
     return loaded
 

@@ -19,6 +19,7 @@ from tflaunch.launch.trial import for_trial
 from tflaunch.protocol.errors import TflaunchError
 from tflaunch.protocol.files import atomic_write, expand_path
 from tflaunch.protocol.messages import counted, say
+from tflaunch.protocol.software import decisive
 from tflaunch.report.model import FitRecord
 from tflaunch.report.recorder import read_record
 from tflaunch.report.redact import Redactor
@@ -84,7 +85,7 @@ def _check_commands(loaded: LoadedSpec, target: Target) -> JobPython:
 
 def _sameness(loaded: LoadedSpec, target: Target, python: JobPython) -> dict[str, Any]:
     spec = {key: value for key, value in as_document(loaded.spec).items() if key not in ("sweep", "report", "deploy")}
-    versions = {name: version for name, version in (python.versions() or {}).items() if name != "tflaunch"}
+    versions = {name: version for name, version in decisive(python.versions() or {}).items() if name != "tflaunch"}
     return {
         "the command": target.arguments,
         "the spec": spec,

@@ -40,12 +40,14 @@ def notices(finished):
 @pytest.mark.versions(gpus=True, sample=True)
 def test_index_0_is_nvidia_smis_and_growth_is_the_default(machine, release):
     mixed = machine("mixed4")
-    finished = run(mixed, "gpus: [0]", "use()")
+    finished = run(mixed, "gpus: [0]", "use()", TF_ENABLE_ONEDNN_OPTS="1")
     assert mixed.contexts() == {0}
     assert 4 <= mixed.taken_mib(0) <= 16
     assert "warning" not in "".join(line for line in finished.stderr.splitlines() if line.startswith("tflaunch: "))
     if release is NEWEST:  # Older ones complain of TensorRT and of their own plug-ins.
-        assert [line for line in finished.stderr.splitlines() if not line.startswith("tflaunch: ")] == []
+        # On some CPUs oneDNN is on by default. TensorFlow says so before it reads its log level.
+        expected = ("tflaunch: ", "oneDNN custom operations are on", "before absl::InitializeLog()")
+        assert [line for line in finished.stderr.splitlines() if not any(part in line for part in expected)] == []
 
 
 @pytest.mark.slow

@@ -16,21 +16,32 @@ from msgspec.structs import replace
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.messages import say
-from tflaunch.render.base_image import settle_base
-from tflaunch.render.build_context import describe_left_out, files_let_in, ignore_file
-from tflaunch.render.dependencies.find import MAIN_FILE, find_dependencies
-from tflaunch.render.dependencies.system import COMPILER, NEEDED_BY, OPENGL, listed_in
-from tflaunch.render.dockerfile import VENDORED, dockerfile
-from tflaunch.render.imports import missing_imports
-from tflaunch.render.manifest import HEADER, render
-from tflaunch.render.script import USUAL_SCRIPTS, find_command, only_defines
-from tflaunch.render.wheel import TEMPLATE, WHEEL_NAME, own_wheel
-from tflaunch.render.workload import APP, Workload
+from tflaunch.protocol.project import APP, VENDORED
+from tflaunch.render.header import HEADER
+from tflaunch.render.manifest import render
+from tflaunch.render.system_packages import listed_in
+from tflaunch.render.workload import Workload
+from tflaunch.scaffold.base_image import settle_base
+from tflaunch.scaffold.build_context import (
+    describe_left_out,
+    files_let_in,
+    has_other_builds,
+    ignore_file,
+    read_by_build,
+)
+from tflaunch.scaffold.declared import check_not_for_conda, find_declared
+from tflaunch.scaffold.dockerfile import PROJECT, dockerfile
+from tflaunch.scaffold.requirement_files import MAIN_FILE
+from tflaunch.scaffold.script import USUAL_SCRIPTS, find_command, only_defines
+from tflaunch.scaffold.system_needs import COMPILER, OPENGL, system_needs
+from tflaunch.scaffold.wheel import TEMPLATE, WHEEL_NAME, own_wheel
 from tflaunch.spec.document import parse
 from tflaunch.spec.layers import profile_names
 from tflaunch.spec.load import DEFAULT_NAME, SpecOptions, load_spec
 
 COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
+# What `docker build .` and `podman build .` look for.
+DOCKERFILE_NAMES = ("Dockerfile", "dockerfile", "Containerfile")
 
 
 class Project:
@@ -40,21 +51,24 @@ class Project:
         self.folder = folder
         plain = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower())
         self.name = plain.lstrip("-0123456789")[:50].rstrip("-") or "train"
-        self.dockerfile = "tflaunch.Dockerfile" if self._is_theirs("Dockerfile", VENDORED) else "Dockerfile"
-        # BuildKit prefers an ignore file that is named after the Dockerfile, so theirs keeps serving their own builds.
-        own_file = self.dockerfile != "Dockerfile" or self._is_theirs(".dockerignore", VENDORED)
-        self.ignore_file = f"{self.dockerfile * own_file}.dockerignore"
+        has_dockerfile = any(self._is_theirs(name, VENDORED) for name in DOCKERFILE_NAMES)
+        self.dockerfile = "tflaunch.Dockerfile" if has_dockerfile else "Dockerfile"
         # A new compose.yaml would silently take the place of their docker-compose.yml.
         has_compose = any(self._is_theirs(name, HEADER) for name in COMPOSE_NAMES)
+        # Every build in this folder reads .dockerignore, unless there is one named after its Dockerfile.
+        shared = has_dockerfile or has_compose or self._is_theirs(".dockerignore", VENDORED)
+        is_new = not (folder / ".dockerignore").exists()
+        own_file = shared or (is_new and has_other_builds(folder))
+        self.ignore_file = f"{self.dockerfile}.dockerignore" if own_file else ".dockerignore"
         self.compose = "compose.tflaunch" if has_compose else "compose"
         spec = folder / DEFAULT_NAME
         given = Workload(load_spec(SpecOptions(str(spec)), {}), folder).command if spec.exists() else []
-        self.dependencies = find_dependencies(folder)
-        self.base = settle_base(self.dependencies, base, folder / self.dockerfile)
-        self.command = given or find_command(folder, self.dependencies.commands) or [USUAL_SCRIPTS[0]]
-        names = dict.fromkeys(entry.name for entry in self.dependencies.requirements if entry.applies())
-        self.system_needs = {name: NEEDED_BY[name] for name in names if name in NEEDED_BY}
-        self.system_needs |= dict.fromkeys(self.dependencies.compiled, COMPILER)
+        self.declared = find_declared(folder)
+        self.base = settle_base(self.declared, base, folder / self.dockerfile)
+        if not self.base.is_theirs:
+            check_not_for_conda(self.declared)
+        self.command = given or find_command(folder, self.declared.commands) or [USUAL_SCRIPTS[0]]
+        self.system_needs = system_needs(self.declared)
 
     def fill(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -72,9 +86,10 @@ class Project:
         say(f"next: {move}docker compose{chosen} up --build (with no GPU: -f {self.compose}.cpu.yaml)")
 
     def _say_what_the_image_holds(self, let_in: set[Path]) -> None:
-        if files := ", ".join(dict.fromkeys(map(str, self.dependencies.files_read))):
+        if files := ", ".join(map(str, self.declared.texts)):
             say(f"each build reads the dependencies from {files}")
-        for notice in (*self.base.notices, *dict.fromkeys(self.dependencies.notices)):
+        kept = ", and keeps its Python, TensorFlow and CUDA" if self.base.is_theirs else ""
+        for notice in (f"the image starts from {self.base.image}{kept}", *self.declared.notices):
             say(notice)
         for name, packages in self.system_needs.items():
             advice = "add these to" if self._unlisted(packages) else "listed under"
@@ -95,12 +110,9 @@ class Project:
         if self._lacks_script():
             edit = "call a function in" if (self.folder / self.command[0]).exists() else "write"
             return f"found no training script; {edit} {self.command[0]} or name yours under deploy.command"
-        found = self.dependencies
-        needed = [Path(DEFAULT_NAME), *found.files_read, *found.archives]
-        if hidden := [path for path in needed if path not in let_in]:
+        if hidden := [path for path in (Path(DEFAULT_NAME), *self._needed()) if path not in let_in]:
             return f"the build needs {hidden[0]}; add the line `!{hidden[0]}` to {self.ignore_file}"
-        urls = [*found.links, *found.options, *(entry.requirement.url or "" for entry in found.requirements)]
-        if any("ssh://" in url or "${" in url for url in urls):
+        if self.declared.mentions(r"ssh://|://[^\s/]*\$\{(?!PROJECT_ROOT)"):
             return (
                 "a dependency's address needs an SSH key or a variable, which the build doesn't have; "
                 "put that package's wheel in the project and list its path instead"
@@ -110,9 +122,10 @@ class Project:
             return None
         if unlisted := self._unlisted(name for name in chain(*self.system_needs.values()) if name in OPENGL + COMPILER):
             return f"add {', '.join(unlisted)} to deploy.system_packages"
-        if found.declares_nothing() and (modules := missing_imports(self.folder, self.command)):
-            return f"the script imports {', '.join(modules)}; list the packages that it needs in {MAIN_FILE}"
         return None
+
+    def _needed(self) -> list[Path]:
+        return [path for path in (*self.declared.texts, *self.declared.local) if path != Path()]
 
     def _unlisted(self, packages: Iterable[str]) -> list[str]:
         # Debian has added t64 to the names of some libraries.
@@ -153,16 +166,14 @@ class Project:
         )
 
     def _add_image(self) -> None:
-        found = self.dependencies
-        if not found.files_read:
+        if not self.declared.texts:
             self._add(str(MAIN_FILE), "# What the code needs. The image has the newest TensorFlow that fits these.\n")
         first, *rest = self.command
         command = [os.path.join(APP, first) if first.endswith(".py") else first, *rest]
-        self._add(self.dockerfile, dockerfile(command, self.base.image, self.base.is_theirs))
-        self._add(
-            self.ignore_file, ignore_file(self.folder, [*found.files_read, *found.archives, *found.package_files])
-        )
-        for name in ("cpu.lock", "cuda.lock", "install.py", "entrypoint.py"):
+        layout = PROJECT | {"name": self.dockerfile, "ignore_file": self.ignore_file}
+        self._add(self.dockerfile, dockerfile(command, self.base.image, self.base.is_theirs, layout))
+        self._add(self.ignore_file, ignore_file(self.folder, [*self._needed(), *read_by_build(self.declared)]))
+        for name in ("launcher.lock", "install.py", "entrypoint.py"):
             self._add(f"{VENDORED}/{name}", (TEMPLATE / name).read_bytes())
         if not any((self.folder / VENDORED).glob("tflaunch-*.whl")):
             self._add(f"{VENDORED}/{WHEEL_NAME}", own_wheel())
@@ -191,7 +202,7 @@ class Project:
 
     def _add_manifest(self, name: str, target: str, options: SpecOptions) -> bool:
         try:
-            text, notices = render(target, load_spec(options, {}), options, (self.folder / name).parent)
+            text, notices = render(target, load_spec(options, {}), options, self.folder / name)
         except SpecError as error:
             say(f"left out {self.folder / name}: {error}")
             return False

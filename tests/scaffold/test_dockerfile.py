@@ -1,14 +1,17 @@
-"""The repository's Dockerfile comes from Dockerfile.in. `python -m tests.render.test_dockerfile` writes it again."""
+"""The repository's Dockerfile comes from Dockerfile.in. `python -m tests.scaffold.test_dockerfile` writes it again."""
 
 from tests.support import ROOT
-from tflaunch.render.dockerfile import dockerfile
+from tflaunch.scaffold.dockerfile import dockerfile
 
-HEADING = "# Edit Dockerfile.in, not this file. Written by: python -m tests.render.test_dockerfile\n"
+HEADING = "# Edit Dockerfile.in, not this file. Written by: python -m tests.scaffold.test_dockerfile\n"
 REPOSITORY = {
     "tools": "requirements",
     "wheel": "--from=wheel /wheel/",
     "entrypoint": "entrypoint.py",
-    "install_code": "",
+    "resolve": "@own_resolve",
+    "record_flag": " --for-any-project",
+    "name": "Dockerfile",
+    "ignore_file": ".dockerignore",
     "code": "app/",
 }
 

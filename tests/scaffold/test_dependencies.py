@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-
-from tests.render.conftest import write
-from tests.support import ROOT
 from tflaunch.render.dependencies.find import find_dependencies
 from tflaunch.render.dependencies.layers import write_lists
 from tflaunch.render.dependencies.versions import BASES, RELEASES, SERIES, choose, launcher_requirements
+
+from tests.in_process import write
+from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("command")
 HASH = f"--hash=sha256:{'0' * 64}"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.render.conftest import write
+from tests.in_process import write
 from tests.support import BIN
 
 TRAINS = "model.fit(x)"

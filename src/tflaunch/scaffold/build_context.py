@@ -14,6 +14,10 @@ from pathlib import Path
 
 from docker.utils.build import PatternMatcher
 
+from tflaunch.protocol.project import VENDORED
+from tflaunch.scaffold.declared import Declared
+from tflaunch.scaffold.requirement_files import matching
+
 SCRIPTS_AND_SETTINGS = ("*.py", "*.sh", "*.yaml", "*.yml", "*.toml", "*.cfg", "*.ini", "config*.json")
 EXTENSION_CODE = ("*.c", "*.cc", "*.cpp", "*.h", "*.hpp", "*.pyx", "*.pxd")
 CODE = (*SCRIPTS_AND_SETTINGS, *EXTENSION_CODE)
@@ -21,7 +25,11 @@ HEADING = "# Only code goes into the image. Add a `!PATTERN` line at the end for
 TOOLS = ("**/.*/**", "**/node_modules", "**/site-packages/**")
 USUAL_DATA = ("data", "datasets", "outputs")
 # Also those that are added later, and those that a later `-e .` would read.
-DEPENDENCY_FILES = ("requirements*", "constraints*.txt", "uv.lock", "poetry.lock", "pdm.lock", "README*", "LICENSE*")
+DEPENDENCY_FILES = ("*equirements*", "constraints*.txt", "*.lock", "Pipfile", "README*", "LICENSE*")
+PACKAGE_FILES = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors|change|history|version|manifest\.in")
+DOCKERFILE_START = re.compile(r"(?i)(?:[ \t]*(?:#.*|ARG .*)?\n)*[ \t]*FROM( +--\S+)? +\S+( +AS +\S+)?[ \t]*\n")
+# A folder with more files than this holds data.
+MOST_FILES, DEEPEST = 500, 4
 MOST_NAMED = 12
 
 
@@ -32,6 +40,33 @@ def ignore_file(folder: Path, needed: Iterable[Path]) -> str:
     more = [str(path) for path in needed if not any(fnmatch(str(path), glob) for glob in (*CODE, *DEPENDENCY_FILES))]
     let_in = [f"!{pattern}" for pattern in (*DEPENDENCY_FILES, *map(_escaped, sorted(set(more))))]
     return "\n".join([HEADING, "**/*.*", *code, *TOOLS, *named, *let_in, "!.tflaunch/*", ""])
+
+
+def has_other_builds(root: Path) -> bool:
+    """Whether the project has a Dockerfile of its own, under any name."""
+    for parent, folders, names in os.walk(root):
+        if "pyvenv.cfg" in names or len(Path(parent).relative_to(root).parts) > DEEPEST:
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if name not in (".git", "node_modules") and len(folders) <= MOST_FILES]
+        for path in (Path(parent, name) for name in names if len(names) <= MOST_FILES or "docker" in name.lower()):
+            if path.is_file() and os.access(path, os.R_OK):
+                with path.open(encoding="utf-8-sig", errors="replace") as file:
+                    start = file.read(8192) + "\n"
+                if DOCKERFILE_START.match(start) and VENDORED not in start:
+                    return True
+    return False
+
+
+def read_by_build(found: Declared) -> Iterator[Path]:
+    """For each of the project's packages: its README, licence and version, and the text files that it names."""
+    for folder in (found.root / path for path in (Path(), *found.local) if (found.root / path).is_dir()):
+        descriptions = [folder / name for name in matching(folder, ("pyproject.toml", "setup.cfg", "setup.py"))]
+        text = "".join(path.read_text(errors="replace") for path in descriptions)
+        named = re.findall(r"(?:\w[\w-]*/)*\w[\w.-]*\.(?:md|rst|txt|json)\b", text)
+        paths = [*map(folder.joinpath, named), *(path for path in folder.iterdir() if PACKAGE_FILES.match(path.name))]
+        paths += map(folder.joinpath, matching(folder, ("*/VERSION*", "src/*/VERSION*", "*/version.txt")))
+        yield from (path.relative_to(found.root) for path in paths if descriptions and path.is_file())
 
 
 def files_let_in(folder: Path, ignore: Path) -> set[Path]:

@@ -1,1 +1,0 @@
-"""What a project's image must install. `init` and each build read it with this same code, so an edit always counts."""

@@ -1,0 +1,1 @@
+"""`init`, and what the build of its image runs."""
