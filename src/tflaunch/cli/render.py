@@ -12,7 +12,7 @@ from tflaunch.protocol.errors import TflaunchError, UsageError
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.messages import say
 from tflaunch.protocol.project import find_project
-from tflaunch.render.header import fuller_command, rendered_files
+from tflaunch.render.header import fuller_command, is_same, rendered_files
 from tflaunch.render.manifest import RENDERERS, render
 from tflaunch.spec.load import DEFAULT_NAME, SpecOptions, load_spec
 from tflaunch.spec.rendered import RENDER_AGAIN
@@ -94,7 +94,7 @@ def _render_again(name: str, words: list[str], check: bool) -> int:
     options = SpecOptions(spec, given["profile"], given["gpus"], given["settings"], command=given["words"])
     flags = [flag for flag in TARGET_OF_FLAG if given[flag]]
     text, notices = render(given["target"], load_spec(options, {}), options, Path(name), flags)
-    if _read(Path(name)) == text:
+    if is_same(_read(Path(name)), text):
         return 0
     if check:
         say(f"{name} is out of date; to renew it, {RENDER_AGAIN}")
@@ -126,7 +126,7 @@ def _render_one(target: str, options: SpecOptions, output: str, check: bool, fla
         fix = "run this command again without --check"
         if earlier:
             fix = f"it was rendered with options that this command lacks; {keep}"
-        if _read(path, fix) != text:
+        if not is_same(_read(path, fix), text):
             raise TflaunchError(f"{path} is out of date: the spec now renders differently", fix)
         return
     if earlier:

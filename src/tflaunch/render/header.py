@@ -41,6 +41,17 @@ def command_of(path: Path) -> list[str]:
     return []
 
 
+def is_same(first: str, second: str) -> bool:
+    """A file that was written from standard output has no -o in its header."""
+
+    def parts(text: str) -> tuple[list[str], str]:
+        words = command_in(text)
+        rest = words[5:] if words[3:4] == ["-o"] else words[3:]
+        return words[:3] + rest, re.sub(f"(?m)^{re.escape(HEADER)}.*", "", text, count=1)
+
+    return parts(first) == parts(second)
+
+
 def rendered_files(root: Path) -> Iterator[tuple[Path, list[str]]]:
     for parent, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if name not in NOT_SEARCHED)

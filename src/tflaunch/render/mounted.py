@@ -27,6 +27,8 @@ def as_mounted(loaded: LoadedSpec, environ: Mapping[str, str]) -> LoadedSpec:
     # What is added at the start, such as --gpus, is no edit to the file.
     options = SpecOptions(loaded.source, rendered.profile, rendered.gpus, rendered.settings)
     _check(Workload(load_spec(options, {}), Path()), rendered, environ)
+    if rendered.target == "slurm":
+        return loaded
     job = Workload(loaded, Path())
     (settle_for_compose if rendered.target == "compose" else settle_for_ci)(job)
     return replace(loaded, spec=job.spec)
@@ -36,10 +38,14 @@ def _check(job: Workload, rendered: Rendered, environ: Mapping[str, str]) -> Non
     now, then = job.container_keys(rendered.target), rendered.container
     changed = sorted(key for key in now | then if now.get(key) != then.get(key) and then.get(key) != job.OVERRIDDEN)
     if changed:
-        cause = f"{job.loaded.source}: {', '.join(changed)} changed after this container's file was rendered"
+        cause = f"{job.loaded.source}: {', '.join(changed)} changed after this job's file was rendered"
         raise SpecError(cause, FIX)
-    wanted = job.grant(int(environ.get("TFLAUNCH_WORKER_INDEX") or 0)) if rendered.target == "compose" else None
-    wanted = wanted if wanted is not None else ("all",) if job.gpus.count else ()
+    if rendered.target != "slurm":
+        _check_gpus(job, rendered, environ)
+
+
+def _check_gpus(job: Workload, rendered: Rendered, environ: Mapping[str, str]) -> None:
+    wanted = job.grant(int(environ.get("TFLAUNCH_WORKER_INDEX") or 0) if rendered.target == "compose" else 0)
     if set(wanted) <= set(rendered.granted) or "all" in rendered.granted:
         return
     # The file may have been edited by hand to match.

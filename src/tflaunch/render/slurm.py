@@ -46,6 +46,12 @@ relay='
     (trap - INT QUIT; exec "$@") &
     while kill -0 $! 2>/dev/null; do wait $!; done
     wait $!'"""
+CHECK_THE_SPEC = """\
+# An edit from before sbatch must not be lost. With this value, the job stops if the spec's file says something else.
+submitted=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%V 2>/dev/null | head -n 1)
+if [[ ${{SLURM_RESTART_COUNT:-0}} = 0 && $(stat -L -c %Y -- {spec}) -lt ${{submitted:-0}} ]]; then
+    TFLAUNCH_SPEC_YAML={pointer}
+fi"""
 REQUEUE = """\
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done
@@ -150,11 +156,14 @@ def _variables(job: Workload) -> list[str]:
     lines = [f': "${{{secret.env}:?export it before running sbatch}}"' for secret in job.deploy.secrets]
     lines += [f"unset {' '.join(NOT_INHERITED)}", "export PYTHONUNBUFFERED=1"]
     lines += ['export TFLAUNCH_TRIAL="$SLURM_ARRAY_TASK_ID"'] * bool(job.spec.sweep.size)
-    return [
-        *lines,
+    lines += [
         "# The spec as it was rendered, so that an edit changes no job that waits or resumes.",
         f"export TFLAUNCH_SPEC_YAML={shlex.quote(job.spec_text())}",
     ]
+    if job.loaded.source and os.path.isfile(job.loaded.source):
+        name = Path(job.loaded.source).name
+        lines.append(CHECK_THE_SPEC.format(spec=quoted(name), pointer=shlex.quote(job.pointer_text("slurm", name, ()))))
+    return lines
 
 
 def _command(job: Workload) -> list[str]:

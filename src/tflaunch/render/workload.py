@@ -123,12 +123,14 @@ class Workload:
         return write({KEY: msgspec.to_builtins(rendered)})
 
     def container_keys(self, target: str) -> dict[str, str]:
-        """A digest of each key but `gpus` that is settled once the target's container has been made."""
+        """A digest of each key that the target's file settles. `granted` stands for the GPUs."""
         spec = self.loaded.spec
         elsewhere = {"compose", "k8s", "slurm", "github", "gitlab", "system_packages", "extras"} - {target}
         keys = {f"deploy.{key}": value for key, value in as_document(spec.deploy).items() if key not in elsewhere}
         if target == "compose":
             keys["workers"] = spec.workers.count if spec.workers.count > 1 else None
+        elif target == "slurm":  # A job that is requeued goes on with the copy in its file, so nothing may differ.
+            keys |= as_document(replace(spec, deploy=Deploy()))
         else:
             keys |= {"report.dir": spec.report.dir, "deploy.grace": None}
         texts = {key: json.dumps(value, sort_keys=True) for key, value in keys.items() if value is not None}

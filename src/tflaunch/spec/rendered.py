@@ -13,7 +13,7 @@ from tflaunch.protocol.errors import SpecError
 KEY = "rendered"
 RENDER_AGAIN = "run `tflaunch render --all`"
 # Where GitHub and GitLab put the checkout.
-CHECKOUT_VARIABLES = ("GITHUB_WORKSPACE", "CI_PROJECT_DIR")
+CHECKOUT_VARIABLES = {"github": "GITHUB_WORKSPACE", "gitlab": "CI_PROJECT_DIR"}
 
 
 class Rendered(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -28,7 +28,7 @@ class Rendered(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     container: dict[str, str] = {}
 
     def path(self, environ: Mapping[str, str]) -> str:
-        checkout = next(filter(None, map(environ.get, CHECKOUT_VARIABLES)), "")
+        checkout = environ.get(CHECKOUT_VARIABLES.get(self.target, ""), "")
         return os.path.abspath(os.path.join(checkout, self.spec)).removeprefix(f"{os.getcwd()}/")
 
 
