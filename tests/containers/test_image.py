@@ -112,7 +112,7 @@ def test_a_build_argument_keeps_everything(engine):
 
 
 @pytest.mark.full
-def test_two_builds_install_the_same_files_and_an_edit_redoes_one_layer(engine, tmp_path):
+def test_two_builds_install_the_same_files_and_an_edit_redoes_two_layers(engine, tmp_path):
     """Of the cpu target, to save minutes: the CUDA layers are made by the same steps."""
     context, cpu = copy_checkout(tmp_path / "checkout"), "--target=cpu"
     with engine.restarted(online=True):
@@ -125,6 +125,6 @@ def test_two_builds_install_the_same_files_and_an_edit_redoes_one_layer(engine, 
     assert len(first) > 10_000
     assert sorted(path for path in first | second if first.get(path) != second.get(path)) == []
     before, after = (engine.inspect(f"tflaunch:{tag}")["RootFS"]["Layers"] for tag in ("second", "edited"))
-    assert before[:-1] == after[:-1]
-    assert before[-1] != after[-1]
+    assert before[:-2] == after[:-2]
+    assert before[-2] != after[-2]
     engine.docker("rmi", "tflaunch:first", "tflaunch:second", "tflaunch:edited")

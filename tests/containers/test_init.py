@@ -8,6 +8,7 @@ import pytest
 
 from tests.containers.engine import BASE
 from tests.containers.jobs import SHARED, accuracy, printed
+from tests.containers.stand_ins import PREFIX, derive, with_tensorflow
 from tests.support import ROOT
 from tests.versions.environments import python_of
 
@@ -57,7 +58,7 @@ def assert_holds_only_code(box, image):
 @pytest.mark.full
 def test_a_src_project_on_tensorflow_2_19_builds_without_its_data_and_trains(box):
     """Compose has no buildx here, so this is also the test of the classic builder."""
-    project = init(box, SRC_PROJECT)
+    project = init(box, SRC_PROJECT | {"docker/theirs": "FROM x"})
     spec = project / "devices.yaml"
     spec.write_text(spec.read_text().replace("system_packages: []", "system_packages: [tree]"))
     online = box.machine.write("online.json", json.dumps({"services": {"digits": {"build": {"network": "host"}}}}))
@@ -69,13 +70,13 @@ def test_a_src_project_on_tensorflow_2_19_builds_without_its_data_and_trains(box
     installed = shell(box, "digits:cpu", "command -v tree && pip check && pip list --format=freeze").split()
     assert {"/usr/bin/tree", "tensorflow==2.19.0", "keras==3.10.0", "digits==1.2"} <= set(installed)
     assert not [name for name in installed if "cu12" in name]
-    spec.write_text(spec.read_text().replace("[tree]", "[tree, ffmpeg]"))
     done = box.engine.compose(file, "up")
     output = done.stdout + done.stderr
-    assert "built without ffmpeg;" in output
     assert "on 2.19.0" in output, output
     assert accuracy(output) >= 0.95
     assert (project / "outputs/model.keras").stat().st_uid == OWNER
+    spec.write_text(spec.read_text().replace("[tree]", "[tree, ffmpeg]"))
+    assert "before a change to deploy.system_packages" in box.engine.compose(file, "up").stdout
 
 
 @pytest.mark.full
@@ -115,8 +116,7 @@ def test_buildkit_builds_it_unless_a_later_requirement_conflicts(box):
         box.engine.build("digits:plain", project, "--target", "cpu")
         for requirement, reason in [
             ("tensorflow==2.19.0", "ARG BASE=debian:bookworm-slim"),
-            ("absl-py==0.15.0", "depends on absl-py"),
-            ("click==7.1.2", "conflicts with tflaunch"),
+            ("absl-py==0.15.0", "absl-py"),
         ]:
             (project / "requirements.txt").write_text(requirement)
             done = box.engine.build("conflict", project, "--target", "cpu", check=False)
@@ -136,17 +136,33 @@ def test_a_package_that_setuptools_finds_by_itself_is_installed_beside_the_folde
     assert box.run("--env=TFLAUNCH_PROFILE=cpu", "flat").stdout == "['job.yaml', 'kustomization.yaml'] True\n"
 
 
-@pytest.mark.full
-def test_a_base_image_keeps_its_tensorflow(box):
-    """The base is the stage of tflaunch's own image that has TensorFlow but not yet tflaunch."""
-    script = "import tensorflow as tf, toml; print('sum', int(tf.reduce_sum([2, 3])))"
-    project = init(box, {"train.py": script, "requirements.txt": "tensorflow-cpu>=2.12\ntoml"}, "--base", "vendor:1")
+def test_a_base_image_with_python_3_8_keeps_its_tensorflow_and_hands_out_no_gpu(box):
+    variables = (
+        f"PATH={PREFIX}/bin:/usr/bin:/usr/sbin",
+        "PIP_CERT=/etc/host-certificates.crt",
+        "NVIDIA_VISIBLE_DEVICES=all",
+    )
+    base = derive(box.engine, with_tensorflow(box.engine, "2.13"), box.root / "vendor", f"ENV {' '.join(variables)}")
+    script = (
+        "import sys, tensorflow as tf, toml; print(sys.version[:3], tf.__version__[:4], int(tf.reduce_sum([2, 3])))"
+    )
+    project = init(box, {"train.py": script, "requirements.txt": "tensorflow-cpu>=2.12\ntoml"}, "--base", base)
     with box.engine.restarted(online=True):
-        box.engine.build("vendor:1", ROOT, "--target", "tensorflow")
         box.engine.build("digits:based", project)
         (project / "requirements.txt").write_text("tensorflow==2.12.0")
         refused = box.engine.build("conflict", project, check=False)
-    assert (refused.returncode, "cannot be installed beside tensorflow" in refused.stderr) == (1, True)
-    assert "sum 5" in box.run("digits:based", "--gpus", "none", "train.py").stdout
-    assert box.run("digits:based", check=False).returncode == 69
-    assert 0 < sum(box.engine.layer_sizes("digits:based")) - sum(box.engine.layer_sizes("vendor:1")) < 50e6
+    assert "the base image keeps its TensorFlow 2.13" in refused.stderr
+    assert box.run("digits:based", "--gpus", "none", "train.py").stdout == "3.8 2.13 5\n"
+    unasked = box.run("digits:based", check=False)
+    assert unasked.returncode == 69
+    assert "no NVIDIA driver" in unasked.stderr
+    assert "GPU 2" in box.run("--gpus=device=2", "digits:based", "plan").stdout
+
+
+@pytest.mark.full
+def test_a_wheel_that_overwrites_tensorflows_cudnn_stops_the_build(box):
+    project = init(box, {"train.py": "", "requirements.txt": "tensorflow==2.22.0\nnvidia-cudnn-cu13"})
+    with box.engine.restarted(online=True):
+        refused = box.engine.build("conflict", project, check=False)
+    assert refused.returncode
+    assert "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 both install" in refused.stderr

@@ -1,9 +1,10 @@
 """The CI jobs as documents. tests/containers runs them."""
 
 import pytest
-import yaml
 
 from tests.support import BIN
+from tflaunch.render.mounted import as_mounted
+from tflaunch.spec.load import SpecOptions, load_spec
 
 PINNED = "team/train:1@sha256:" + "0" * 64
 FULL = {
@@ -35,10 +36,11 @@ def test_the_services_schema_accepts_the_file(command, cpu, tmp_path, target, sc
 
 def test_the_specs_own_choices_beat_the_defaults(command):
     step = command.documents(FULL, "github")[0]["jobs"]["train"]["steps"][1]
-    assert "gpus.exclusive=true" in step["run"]
-    assert "gpus.wait" not in step["run"]
-    assert "runtime.seed" not in step["run"]
-    assert yaml.safe_load(step["env"]["TFLAUNCH_SPEC_YAML"])["env"] == FULL["env"]
+    loaded = as_mounted(load_spec(SpecOptions(), step["env"]), {})
+    assert loaded.spec.gpus.exclusive
+    assert loaded.spec.gpus.wait == 7200
+    assert loaded.spec.runtime.seed == 7
+    assert loaded.spec.env == FULL["env"]
     assert (step["env"]["TOKEN"], step["timeout-minutes"]) == ("${{ secrets.TOKEN }}", 180)
 
 

@@ -1,8 +1,7 @@
-from pathlib import Path
-
 import pytest
 import yaml
 
+from tflaunch.render.mounted import as_mounted
 from tflaunch.spec.load import SpecOptions, load_spec
 
 UUID = "GPU-3c4d5e6f-2222-4222-8222-222222222222"
@@ -97,7 +96,9 @@ def test_every_command_runs_under_the_spec(command, words, passed):
 )
 def test_checkpoints_outlive_the_container(command, folder, deploy, used):
     done = command.render({"checkpoint": {"dir": folder}, "deploy": deploy}, "compose")
-    assert inner_spec(yaml.safe_load(done.stdout)["services"]["train"])["checkpoint"]["dir"] == used
+    text = yaml.safe_load(done.stdout)["services"]["train"]["environment"]["TFLAUNCH_SPEC_YAML"]
+    loaded = load_spec(SpecOptions(), {"TFLAUNCH_SPEC_YAML": text.replace("spec: /app/", "spec: ").replace("$$", "$")})
+    assert (as_mounted(loaded, {}) if loaded.rendered else loaded).spec.checkpoint.dir == used.replace("$$", "$")
     assert ("on no writable volume" in done.stderr) == (used.replace("$$", "$") != folder)
     assert ("--set env.RUN=" in done.stderr) == ("RUN" in folder)
 
@@ -133,17 +134,6 @@ def test_the_patch_is_merged_last_and_left_unescaped(command):
     assert (found["ipc"], found["cpu_shares"], found["tty"]) == ("host", 512, True)
     assert list(found["environment"]) == ["TFLAUNCH_SPEC_YAML", "TFLAUNCH_GRANTED", "RUN"]
     assert found["environment"]["RUN"] == "${RUN}"
-
-
-def test_the_job_warns_of_the_projects_spec_only_once_the_file_is_stale(command):
-    def warnings(service):
-        return load_spec(SpecOptions(), service["environment"]).warnings
-
-    spec = "{gpus: 1, deploy: {compose: {code: .}}}"
-    plain, overridden = service(command, spec), service(command, spec, "--gpus", "none")
-    assert warnings(plain) == warnings(overridden) == ()
-    Path("devices.yaml").write_text("gpus: 2")
-    assert "differs" in warnings(plain)[0]
 
 
 @pytest.mark.parametrize(

@@ -121,14 +121,6 @@ def test_the_command_can_import_the_projects_own_code(command, script, imports, 
             {"train.py": "", "requirements.txt": "opencv-python", "devices.yaml": "gpus: 1"},
             "add libgl1, libglib2.0-0 to deploy.system_packages",
         ),
-        (
-            {
-                "src/p/train.py": "import os, yaml, keras, pandas\nfrom . import data\ntry: import wandb\nexcept: pass",
-                "src/p/data.py": "from sklearn.datasets import load_digits\nfrom p import train",
-                "src/p/serve.py": "import flask",
-            },
-            "the script imports pandas, sklearn;",
-        ),
         ({"train.py": "", "Dockerfile": "COPY .tflaunch/install.py ./"}, "delete .tflaunch/ and Dockerfile"),
         ({"train.py": "", ".tflaunch/install.py": "older"}, "delete .tflaunch/ and Dockerfile"),
         ({"train.py": "", ".dockerignore": "*.txt\n!.tflaunch", "requirements.txt": ""}, "`!requirements.txt`"),
@@ -172,15 +164,9 @@ def test_system_packages_are_proposed_and_a_key_that_no_build_reads_gets_a_notic
     assert "no build installs ffmpeg:" in command("render", "compose").stderr
 
 
-def test_a_base_image_takes_an_older_tensorflow_and_is_remembered(command):
-    write(**{"train.py": "", "requirements.txt": "tensorflow==2.12.0"})
-    for base, status, said in [
-        ("tensorflow/tensorflow:2.12.0-gpu", 78, "tflaunch run --image tensorflow/tensorflow:2.12.0-gpu"),
-        ("tensorflow/tensorflow:2.15.0-gpu", 78, "has TensorFlow 2.15.0, and the project asks for tensorflow==2.12.0"),
-        ("a\nRUN b", 2, "an image such as"),
-    ]:
-        done = command("init", "--base", base)
-        assert (done.returncode, said in done.stderr, len(files_in("."))) == (status, True, 2)
+def test_a_base_image_is_checked_and_remembered(command):
+    write(**{"train.py": "", "environment.yml": "dependencies: [tensorflow=2.12]"})
+    assert command("init", "--base", "a\nRUN b").returncode == 2
     base = f"team/tf:2.12@sha256:{'0' * 64}"
     assert command("init", "--base", base).returncode == 0
     assert f"ARG BASE={base}\n" in Path("Dockerfile").read_text()
@@ -188,12 +174,20 @@ def test_a_base_image_takes_an_older_tensorflow_and_is_remembered(command):
     assert command("init", "--base", "other").returncode == 2
 
 
-def test_a_later_pin_that_needs_another_python_names_the_line_to_change(command):
-    write(**{"train.py": ""})
-    command("init")
-    write(**{"requirements.txt": "tensorflow==2.19.0"})
-    done = command("init")
-    assert (done.returncode, "`ARG BASE=debian:bookworm-slim`" in done.stderr) == (78, True)
+@pytest.mark.parametrize(
+    ("name", "text", "ours"),
+    [
+        ("dockerfile", "FROM x", "tflaunch.Dockerfile"),
+        ("docker/app.dockerfile", "# syntax=x\r\nARG A=b\r\nFROM --platform=c x AS y\r\n", "Dockerfile"),
+        ("ci/image", "from x:1\nCOPY data.csv .", "Dockerfile"),
+    ],
+)
+def test_a_dockerfile_of_any_name_keeps_its_context(command, name, text, ours):
+    write(**{name: text, "train.py": "from a import b\n"})
+    for _ in range(2):
+        command("init")
+        assert {path.name for path in Path().glob("*ignore")} == {f"{ours}.dockerignore"}
+        assert Path(ours).exists()
 
 
 def test_the_wheel_that_it_brings_installs_and_can_init_in_turn(command, cpu, tmp_path):

@@ -21,10 +21,10 @@ from tflaunch.spec.kinds import Refused
 DEBIAN = {"3.13.5": "debian:trixie-slim", "3.11.2": "debian:bookworm-slim"}
 MINORS = (13, 11, 12, 10, 14, 9, 8)
 # Old releases have no wheels for Python 3.13, and nearly all have them for 3.11.
-OLD_PIN = re.compile(
-    r"(?i)(?<![\w-])(tensorflow(-[cg]pu|-intel|-macos)?(\[[^]]*\])?\W*?(==|~=?|<=?|\")\s*2\.(1?\d\b|20(?<=<2\.20))"
-    r"|numpy\W*?(==|~=?|<=?|[\"^])\s*(1\.|2\.0|2\b(?!\.))|keras\W*?(==\s*2|<\s*3\b(?!\.[1-9])))"
-)
+OLD_PIN = r"""(?ix) (?<![\w-])
+    ( tensorflow(-[cg]pu|-intel|-macos)?(\[[^]]*\])? \W*? (>=?[\d. ]+,\s*)? (==|~=?|<=?|")\s* 2\.(1?\d\b|20(?<=<2\.20))
+    | numpy \W*? (>=?[\d. ]+,\s*)? (==|~=?|<=?|["^])\s* (1\.|2\.0|2\b(?!\.))
+    | keras \W*? (==\s*2|<\s*3\b(?!\.[1-9])) )"""
 
 
 class Base(Struct, frozen=True):
@@ -85,7 +85,7 @@ def _minors_by_preference(found: Declared) -> list[int]:
     files = [found.root / name for name in (".python-version", ".venv/pyvenv.cfg", "venv/pyvenv.cfg")]
     texts = [*(path.read_text(errors="replace") for path in files if path.is_file()), found.texts.get(PIPFILE, "")]
     stated = re.search(r'(?m)(?:^|^version\w* = |"python\w*_version": ")3\.(\d+)', "\n".join(texts))
-    own = int(stated[1]) if stated else 11 if found.mentions(OLD_PIN.pattern) else MINORS[0]
+    own = int(stated[1]) if stated else 11 if found.mentions(OLD_PIN) else MINORS[0]
     lock = found.texts[found.lock] if found.lock else ""
     with_wheels = set(map(int, re.findall(r"tensorflow(?:_cpu)?-[\w.]+-cp3(\d+)-cp3\d+-manylinux", lock)))
     return sorted(MINORS, key=lambda minor: (minor not in with_wheels, abs(minor - own)))
