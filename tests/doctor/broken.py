@@ -44,6 +44,12 @@ def cudnn_8(b):
     (b.m.libraries / "libcudnn.so.9").unlink()
 
 
+def cudnn_of_pytorch(b):
+    b.tensorflow("tensorflow-2.22.0")
+    for wheel in ("cu12-9.10.2.21", "cu13-9.20.0.48"):
+        b.m.write(f"site/nvidia_cudnn_{wheel}.dist-info/RECORD", "nvidia/cudnn/lib/libcudnn.so.9,sha256=a,1")
+
+
 def old_cudnn_hides_the_wheel(b):
     b.tensorflow("tensorflow-2.22.0")
     b.m.write("site/nvidia/cudnn/lib/libcudnn.so.9", "")
@@ -186,6 +192,7 @@ BROKEN = {
         TWO_CARDS, lambda b: b.spec("env: {XLA_FLAGS: --xla_gpu_cuda_data_dir=/gone}"),
         "warning xla_folder_missing", "/gone", "remove",
     ),
+    "PyTorch's cuDNN": (TWO_CARDS, cudnn_of_pytorch, "error wheel_clash", "and nvidia-cudnn-cu13 both", "CPU build"),
     "every card hidden": (TWO_CARDS, variables(CUDA_VISIBLE_DEVICES=""), "error all_hidden", "hides every", "unset"),
     "visible: all": (TWO_CARDS, variables(CUDA_VISIBLE_DEVICES="all"), "error visible_all", "that word", "unset"),
     "visible: twice": (TWO_CARDS, variables(CUDA_VISIBLE_DEVICES="0,1,0"), "error visible_duplicate", "twice", "once"),

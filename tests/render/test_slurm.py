@@ -155,7 +155,7 @@ def test_a_script_that_is_not_where_the_job_runs_is_pointed_out(command):
 
 def test_a_trial_that_was_given_a_gpu_does_not_fall_back_to_the_cpu(command):
     done = command.render("sweep: {over: {a: [1, 2]}}", "slurm", "--", "train.py", "{a}")
-    [assignment] = [word for word in shlex.split(done.stdout, comments=True) if word.startswith("TFLAUNCH_SPEC_YAML=")]
+    assignment, _ = [word for word in shlex.split(done.stdout, comments=True) if word.startswith("TFLAUNCH_SPEC_YAML=")]
     assert yaml.safe_load(assignment.partition("=")[2])["gpus"] == {"count": 1}
 
 

@@ -193,10 +193,8 @@ def test_a_base_image_keeps_what_it_has_wherever_that_fits(build):
 PIPFILE = "[packages]\nsix = '{}'\n[dev-packages]\npytest-order = '*'\n"
 GROUPS = PROJECT + "dependencies = ['six{}']\n[dependency-groups]\ndev = ['pytest-order']\ndocs = ['docopt']\n"
 POETRY = "[tool.poetry]\npackage-mode = false\n[tool.poetry.dependencies]\npython = '^3.10'\nsix = '{}'\n"
-POETRY += (
-    "[tool.poetry.group.dev.dependencies]\npytest-order = '*'\n"
+POETRY += "[tool.poetry.group.dev.dependencies]\npytest-order = '*'\n"
 POETRY += "[tool.poetry.group.docs.dependencies]\ndocopt = '*'"
-)
 
 
 @pytest.mark.slow
