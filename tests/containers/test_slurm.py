@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 
 import pytest
 
@@ -151,6 +152,18 @@ def test_a_job_submitted_in_another_folder_runs_nothing_of_that_folder(login):
     job = login.submit("../" + login.render("gpus: none", "--", "echo.py"), folder="other")
     assert login.await_end(job) == ("FAILED", 78, 0)
     assert "devices.yaml is not here" in login.output(job)
+
+
+def test_an_edit_before_sbatch_stops_the_job_and_one_after_it_changes_nothing(login):
+    file = login.render("{gpus: none, env: {V1: rendered}}", "--", "echo.py")
+    queued = login.submit("--hold", file)
+    time.sleep(1.1)  # Slurm keeps the time of submission in whole seconds.
+    login.machine.write("devices.yaml", "{gpus: none, env: {V1: edited}}")
+    login.ask("scontrol", "release", queued)
+    assert login.await_end(queued) == ("COMPLETED", 0, 0)
+    assert printed("ECHO", login.output(queued)) == [[[], {"V1": "rendered"}]]
+    assert login.await_end(late := login.submit(file)) == ("FAILED", 78, 0)
+    assert "env changed after this job's file was rendered" in login.output(late)
 
 
 def test_a_failure_is_the_jobs_status_and_is_not_requeued(login):

@@ -49,7 +49,7 @@ relay='
 CHECK_THE_SPEC = """\
 # An edit from before sbatch must not be lost. With this value, the job stops if the spec's file says something else.
 submitted=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%V 2>/dev/null | head -n 1)
-if [[ ${{SLURM_RESTART_COUNT:-0}} = 0 && $(stat -L -c %Y -- {spec}) -lt ${{submitted:-0}} ]]; then
+if [[ ${{SLURM_RESTART_COUNT:-0}} = 0 && $(stat -L -c %Y -- {spec}) -le ${{submitted:-0}} ]]; then
     TFLAUNCH_SPEC_YAML={pointer}
 fi"""
 REQUEUE = """\
