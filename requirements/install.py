@@ -180,8 +180,8 @@ def install_tensorflow(*own_base: str) -> None:
 
 
 def install_cuda(name: str) -> None:
-    for problem in filter(None, map(Path.read_text, HERE.glob(f"{name}/problem.txt"))):
-        sys.exit(problem)
+    if (problem := HERE / name / "problem.txt").exists():
+        sys.exit(problem.read_text())
     put_uv_on_path()
     for folder in [HERE / name, *(HERE.glob(f"{name}/unused") if KEEP_EVERYTHING else ())]:
         install_layer(folder)

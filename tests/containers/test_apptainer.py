@@ -135,6 +135,13 @@ def test_the_hosts_python_does_not_reach_the_launcher(login, sif):
     assert (done.returncode, done.stdout[:5], done.stderr) == (0, "Linux", "")
 
 
+def test_a_src_package_is_imported_from_the_projects_folder(login, sif):
+    login.machine.write("src/own/__main__.py", "print('from', __file__)")
+    job = login.submit(login.render({"gpus": "none", "deploy": {"slurm": {"apptainer": sif}}}, "--", "-m", "own"))
+    assert login.await_end(job) == ("COMPLETED", 0, 0), login.output(job)
+    assert "from /app/src/own/__main__.py" in login.output(job)
+
+
 def test_without_nv_the_error_names_it(login, sif):
     done = login.run("srun", "--gres=gpu:1", "apptainer", "run", sif, "--gpus", "count=1", "-m", "platform")
     assert (done.returncode, "apptainer run --nv" in done.stderr) == (69, True)

@@ -33,6 +33,7 @@ def declared(files):
         ({"app/requirements.txt": "", "docs/requirements.txt": "", "pyproject.toml": ""}, "app/requirements.txt"),
         ({"demo/requirements.txt": "", "pyproject.toml": f"{PROJECT}dependencies = ['a']"}, None),
         ({"requirements-gpu.txt": "", "uv.lock": ""}, None),
+        ({"gpu/requirements.txt": "", "requirements-dev.txt": "pytest"}, "gpu/requirements.txt"),
     ],
 )
 def test_the_requirements_file_is_chosen(files, chosen):
@@ -77,6 +78,17 @@ def test_the_extras_for_training_and_for_tests_are_taken(pyproject, training, te
     found = declared({"pyproject.toml": pyproject})
     assert found.for_training == training
     assert found.for_tests == tests
+
+
+def test_an_extra_that_the_spec_names_does_not_displace_tensorflows():
+    files = {"pyproject.toml": f"{EXTRAS}tf = ['tensorflow']\nplots = ['a']", "devices.yaml": "deploy: {extras: plots}"}
+    assert declared(files).for_training == ["plots", "tf"]
+
+
+def test_a_list_that_setup_py_names_counts_and_a_changelog_does_not():
+    files = dict.fromkeys(["deps/base.prod.txt", "other/base.prod.txt", "CHANGES.txt"], "")
+    found = declared(files | {"setup.py": "read('deps', 'base.prod.txt'), read('CHANGES.txt')"})
+    assert set(map(str, found.texts)) == {"setup.py", "deps/base.prod.txt"}
 
 
 def test_rival_extras_for_tensorflow_are_asked_about_until_the_spec_names_one(command):
@@ -124,6 +136,7 @@ def test_the_base_has_a_python_that_suits_the_project(command, files, base):
         ({"requirements.txt": "six @ file:///croot/six_1/work"}, "outside the project"),
         ({"requirements/a.txt": "", "requirements/b.txt": ""}, "`-r requirements/a.txt`"),
         ({"environment.yml": "dependencies: [tensorflow]"}, "environment.yml lists packages for conda"),
+        ({"env-gpu.yaml": "dependencies: []", "web/requirements.txt": ""}, "env-gpu.yaml lists packages for conda"),
         ({"pixi.toml": "", "pyproject.toml": f"{PROJECT}dependencies = ['a']"}, "pixi.toml lists packages for conda"),
         ({"pyproject.toml": f"{PROJECT}[tool.pixi.dependencies]\nnumpy = '*'"}, "[tool.pixi] of pyproject.toml"),
         ({"pyproject.toml": "[project"}, "pyproject.toml: Expected"),

@@ -68,7 +68,7 @@ def test_a_bad_spec_stops_it_before_anything_is_written(command):
         ({"train.py": "def go(): m.fit()", "main.py": "from train import go\ngo()"}, ["main.py"]),
         ({"train.py": "def go(): learn()\nfire.Fire(go)", "main.py": "import flask"}, ["train.py"]),
         ({"clean.py": "scaler.fit(x)", "net.py": "import keras\ndef go(): m.fit()\nhistory = go()"}, ["net.py"]),
-        ({"src/train.py": ""}, ["src/train.py"]),
+        ({"src/train.py": "", "ml/requirements.txt": ""}, ["src/train.py"]),
         ({"pkg/__init__.py": "", "pkg/__main__.py": "main()", "pkg/net.py": "def f(): m.fit()"}, ["-m", "pkg"]),
         ({"scripts/train_model.py": "if __name__ == '__main__': go()"}, ["scripts/train_model.py"]),
         ({"pyproject.toml": SCRIPTS + "show = 'p.a:b'\nlearn = 'p.train:main'"}, ["--", "learn"]),

@@ -228,6 +228,11 @@ def test_a_pin_that_needs_another_python_names_the_base_to_use(online):
 
 
 @pytest.mark.slow
-def test_a_setup_py_is_run_for_its_list(online):
-    setup = "from setuptools import setup\nsetup(name='p', install_requires=['six==1.' + str(15) + '.0'])"
-    assert online.write({"setup.py": setup}).layers()["app"]["six"] == "1.15.0"
+def test_a_setup_py_is_run_for_its_list_and_its_extras(online):
+    setup = "import setuptools\nsetuptools.setup(name='p', install_requires=['six==1.' + '15.0'], extras_require={})"
+    extras = {"tf": ["tensorflow==2.19.0"], "test": ["pytest"], "docs": ["docopt"]}
+    layers = online.write({"setup.py": setup.format(extras)}).layers()
+    assert layers["tensorflow"] == {"tensorflow": "2.19.0"}
+    assert layers["app"]["six"] == "1.15.0"
+    assert {"pytest", "docopt"}.intersection(layers["app"]) == {"pytest"}
+    assert "deploy.extras" in online.write({"setup.py": setup.format({"odd": extras["tf"]})}).refusal()

@@ -71,7 +71,7 @@ def command(
 
 def _render_all(check: bool) -> int:
     root = Path(find_project(os.getcwd()) or os.getcwd())
-    checkout = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    checkout = Path(find_project(str(root), mark=".git") or root)
     # In a repository of several projects, the CI files lie above this one.
     above = [checkout / name for name in (".github", ".gitlab") if checkout != root]
     files = {path: words for folder in (root, *above) for path, words in rendered_files(folder)}
@@ -81,16 +81,20 @@ def _render_all(check: bool) -> int:
     for path, words in files.items():
         name = os.path.relpath(path)
         try:
-            statuses.append(_render_again(name, words[2:], check))
+            statuses.append(_render_again(name, words[2:], check, root))
         except (TflaunchError, click.ClickException) as error:
             say(f"error: {name}: {error}")
             statuses.append(error.status if isinstance(error, TflaunchError) else UsageError.status)
     return max(statuses)
 
 
-def _render_again(name: str, words: list[str], check: bool) -> int:
+def _render_again(name: str, words: list[str], check: bool, root: Path) -> int:
     given = command.make_context("render", words).params
+    if not given["target"]:
+        raise UsageError("its header names no target", "render it by hand")
     spec = os.path.normpath(os.path.join(os.path.dirname(name), given["spec"] or DEFAULT_NAME))
+    if given["output"] == "-" and not os.path.exists(spec):  # It was saved from standard output, in another folder.
+        spec = os.path.relpath(root / (given["spec"] or DEFAULT_NAME))
     options = SpecOptions(spec, given["profile"], given["gpus"], given["settings"], command=given["words"])
     flags = [flag for flag in TARGET_OF_FLAG if given[flag]]
     text, notices = render(given["target"], load_spec(options, {}), options, Path(name), flags)

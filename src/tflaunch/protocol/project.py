@@ -13,11 +13,11 @@ VENDORED = ".tflaunch"
 PROJECT_VARIABLE = "TFLAUNCH_PROJECT"
 
 
-def find_project(*folders: str) -> str | None:
-    """The project that the first of these folders, or else a later one, belongs to."""
+def find_project(*folders: str, mark: str = VENDORED) -> str | None:
+    """The nearest folder with that mark, at or above the first of these folders, or else a later one."""
     for folder in map(os.path.abspath, folders):
         while folder != "/":
-            if os.path.isdir(os.path.join(folder, VENDORED)):
+            if os.path.exists(os.path.join(folder, mark)):
                 return folder
             folder = os.path.dirname(folder)
     return None

@@ -138,8 +138,7 @@ def _secret_checks(job: Workload) -> list[str]:
 
 def _checkout(job: Workload) -> Path:
     spec_folder = job.host_path(".").resolve()
-    in_git = (folder for folder in (spec_folder, *spec_folder.parents) if (folder / ".git").exists())
-    return next(in_git, Path(os.path.commonpath([spec_folder, job.folder.resolve()])))
+    return Path(find_project(str(spec_folder), mark=".git") or os.path.commonpath([spec_folder, job.folder.resolve()]))
 
 
 def _spec_text(job: Workload, target: str) -> str:

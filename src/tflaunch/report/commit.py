@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
+from tflaunch.protocol.project import find_project
 from tflaunch.report.model import Commit
 
 # Without git, GitHub's checkout is an archive with no .git.
@@ -23,7 +24,7 @@ class CommitReader:
         self.thread = threading.Thread(target=self._read, args=(folder,), daemon=True)
 
     def _read(self, folder: str) -> None:
-        if not any(os.path.exists(parent / ".git") for parent in (Path(folder), *Path(folder).parents)):
+        if not find_project(folder, mark=".git"):
             return
         from dulwich import porcelain  # Slow to import.
         from dulwich.repo import Repo

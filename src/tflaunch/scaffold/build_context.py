@@ -15,7 +15,7 @@ from pathlib import Path
 from docker.utils.build import PatternMatcher
 
 from tflaunch.protocol.project import VENDORED
-from tflaunch.scaffold.declared import Declared
+from tflaunch.scaffold.declared import ABOUT_THE_PROJECT, Declared
 from tflaunch.scaffold.requirement_files import matching
 
 SCRIPTS_AND_SETTINGS = ("*.py", "*.sh", "*.yaml", "*.yml", "*.toml", "*.cfg", "*.ini", "config*.json")
@@ -26,7 +26,6 @@ TOOLS = ("**/.*/**", "**/node_modules", "**/site-packages/**")
 USUAL_DATA = ("data", "datasets", "outputs")
 # Also those that are added later, and those that a later `-e .` would read.
 DEPENDENCY_FILES = ("*equirements*", "constraints*.txt", "*.lock", "Pipfile", "README*", "LICENSE*")
-PACKAGE_FILES = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors|change|history|version|manifest\.in")
 DOCKERFILE_START = re.compile(r"(?i)(?:[ \t]*(?:#.*|ARG .*)?\n)*[ \t]*FROM( +--\S+)? +\S+( +AS +\S+)?[ \t]*\n")
 # A folder with more files than this holds data.
 MOST_FILES, DEEPEST = 500, 4
@@ -37,8 +36,7 @@ def ignore_file(folder: Path, needed: Iterable[Path]) -> str:
     names = sorted({*_not_code(folder, folder), *(name for name in USUAL_DATA if not (folder / name).exists())})
     named = [f"/{_escaped(name)}" for name in names if name.isprintable()]
     code = [f"!**/{pattern}" for pattern in CODE]
-    more = [str(path) for path in needed if not any(fnmatch(str(path), glob) for glob in (*CODE, *DEPENDENCY_FILES))]
-    let_in = [f"!{pattern}" for pattern in (*DEPENDENCY_FILES, *map(_escaped, sorted(set(more))))]
+    let_in = [f"!{pattern}" for pattern in (*DEPENDENCY_FILES, *map(_escaped, sorted(set(map(str, needed)))))]
     return "\n".join([HEADING, "**/*.*", *code, *TOOLS, *named, *let_in, "!.tflaunch/*", ""])
 
 
@@ -64,7 +62,10 @@ def read_by_build(found: Declared) -> Iterator[Path]:
         descriptions = [folder / name for name in matching(folder, ("pyproject.toml", "setup.cfg", "setup.py"))]
         text = "".join(path.read_text(errors="replace") for path in descriptions)
         named = re.findall(r"(?:\w[\w-]*/)*\w[\w.-]*\.(?:md|rst|txt|json)\b", text)
-        paths = [*map(folder.joinpath, named), *(path for path in folder.iterdir() if PACKAGE_FILES.match(path.name))]
+        paths = [
+            *map(folder.joinpath, named),
+            *(path for path in folder.iterdir() if ABOUT_THE_PROJECT.match(path.name)),
+        ]
         paths += map(folder.joinpath, matching(folder, ("*/VERSION*", "src/*/VERSION*", "*/version.txt")))
         yield from (path.relative_to(found.root) for path in paths if descriptions and path.is_file())
 

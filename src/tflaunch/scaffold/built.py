@@ -11,7 +11,7 @@ from tflaunch.host.image import Built
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.project import APP, VENDORED
 from tflaunch.render.system_packages import listed_in
-from tflaunch.scaffold.declared import CONDA_FILES, find_declared
+from tflaunch.scaffold.declared import conda_files, find_declared
 from tflaunch.scaffold.requirement_files import matching, read_text, without_comments
 from tflaunch.spec.load import DEFAULT_NAME
 
@@ -26,7 +26,7 @@ def digests_of(root: Path) -> dict[str, str]:
 def _contents(root: Path) -> Iterator[tuple[str, bytes]]:
     found = find_declared(root)
     yield from ((str(path), text.encode()) for path, text in found.texts.items())
-    yield from ((str(path), without_comments(read_text(root, path)).encode()) for path in matching(root, CONDA_FILES))
+    yield from ((str(path), without_comments(read_text(root, path)).encode()) for path in conda_files(root))
     for path in (path for path in found.local if path != Path()):
         files = [path] if (root / path).is_file() else [path / name for name in matching(root / path, ARCHIVES)]
         yield from ((str(file), (root / file).read_bytes()) for file in files)

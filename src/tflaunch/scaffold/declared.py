@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import re
 from collections.abc import Iterator
@@ -19,10 +20,12 @@ from tflaunch.scaffold.extras import extras_in, groups_in, names_in, table
 from tflaunch.spec.load import DEFAULT_NAME
 
 PYPROJECT, PIPFILE = Path("pyproject.toml"), Path("Pipfile")
+PIPFILE_TABLES = ("packages", "source", "requires", "scripts", "pipenv")
 # Of several, the first is obeyed.
 LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "pylock.toml")
 SETTINGS = ("uv.toml", "poetry.toml", "pdm.toml")
-CONDA_FILES = ("environment.y*ml", "conda.y*ml", "conda-lock.yml", "pixi.toml")
+UNREAD_LOCKS = ("requirements*.lock", "pylock.*.toml")
+ABOUT_THE_PROJECT = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors|change|history|version|manifest\.in")
 # The parts of pyproject.toml that decide what gets installed.
 DECIDING = (
     *("dependency-groups", "build-system", "tool.uv", "tool.pixi", "tool.setuptools", "tool.flit"),
@@ -87,18 +90,23 @@ def find_declared(root: Path, chosen: list[str] | None = None) -> Declared:
     for path in found.local:
         if path != Path() and (root / path).is_dir():
             _add_package(found, path)
-    present = pip.matching(root, (*LOCKS, *pip.OTHER_FILES))
+    present = pip.matching(root, (*LOCKS, *UNREAD_LOCKS, *pip.OTHER_FILES))
     if unread := [str(path) for path in present if path not in found.texts]:
         found.notices.append(f"did not read {', '.join(unread)}; to install a list, add `-r FILE` to {pip.MAIN_FILE}")
     return found
 
 
+def conda_files(root: Path) -> list[Path]:
+    named = pip.matching(root, ("*env*.y*ml", "conda*.y*ml", "pixi.toml"))
+    return [path for path in named if path.suffix == ".toml" or "dependencies:" in pip.read_text(root, path)]
+
+
 def check_not_for_conda(found: Declared) -> None:
-    """A requirements.txt says that pip's packages will do."""
-    files = list(map(str, pip.matching(found.root, CONDA_FILES)))
+    """A requirements file beside them says that pip's packages will do."""
+    files = list(map(str, conda_files(found.root)))
     if table(found.pyproject, "tool", "pixi"):
         files.append(f"[tool.pixi] of {PYPROJECT}")
-    if files and not found.requirements:
+    if files and found.requirements not in pip.matching(found.root, pip.OTHER_FILES):
         raise SpecError(
             f"{files[0]} lists packages for conda, which the image's build cannot install",
             f"list the Python packages in {pip.MAIN_FILE} and the rest under deploy.system_packages; or build an "
@@ -128,14 +136,17 @@ def _add_package(found: Declared, folder: Path) -> tuple[dict[str, Any], Path | 
     for path in (folder / name for name in ("setup.py", "setup.cfg") if (root / folder / name).is_file()):
         text = pip.read_text(root, path)
         if path.suffix == ".cfg":  # Other tools keep their settings there too.
-            text = "".join(re.findall(r"(?ms)^\[(?:metadata|options[\w.]*)\].*?(?=^\[|\Z)", text))
-        if path.suffix == ".py" or "[options" in text:
+            text = "".join(re.findall(r"(?ms)^\[options[\w.]*\].*?(?=^\[|\Z)", text))
+        if path.suffix == ".py" or text:
             found.texts[path] = pip.without_comments(text)
             described.append(path)
     # A build may read its list from a file that it names.
-    named = re.findall(r"\w[\w/-]*\.(?:txt|in)\b", "".join(found.texts.get(path, "") for path in described))
-    for listing in pip.matching(root, (str(folder / name) for name in named)):
-        found.texts[listing] = pip.without_comments(pip.read_text(root, listing))
+    named = re.findall(r"\w[\w.-]*\.(?:txt|in)\b", "".join(found.texts.get(path, "") for path in described))
+    patterns = [above + name for name in named for above in ("", "*/", "*/*/") if not ABOUT_THE_PROJECT.match(name)]
+    for listing in pip.matching(root / folder, patterns):
+        # Its path may be put together from parts, so each part must be named.
+        if all(any(part in found.texts.get(path, "") for path in described) for part in listing.parts):
+            found.texts[folder / listing] = pip.without_comments(pip.read_text(root, folder / listing))
     found.local += [path for path in _sources(root, folder, document) if path not in found.local]
     return document, next(iter(described), None)
 
@@ -146,8 +157,9 @@ def _sources(root: Path, folder: Path, pyproject: dict[str, Any]) -> Iterator[Pa
     text = json.dumps([uv.get("sources"), poetry.get("dependencies"), groups_in(pyproject)], ensure_ascii=False)
     names = re.findall(r'"path": "(.*?)"', text) + re.findall(r"\$\{PROJECT_ROOT\}/([^\s'\"#]+)", str(pyproject))
     yield from (pip.locate(root, folder / name, folder / PYPROJECT) for name in names)
-    members = (f"{member}/{PYPROJECT}" for member in table(uv, "workspace").get("members", ()))
-    yield from (folder / path.parent for path in pip.matching(root / folder, members))
+    for member in table(uv, "workspace").get("members", ()):
+        for path in sorted(glob.glob(f"{member}/{PYPROJECT}", root_dir=root / folder, recursive=True)):
+            yield pip.locate(root, (folder / path).parent, folder / PYPROJECT)
 
 
 def _add_requirements(found: Declared) -> None:
@@ -157,11 +169,10 @@ def _add_requirements(found: Declared) -> None:
         found.requirements = pip.MAIN_FILE if pip.MAIN_FILE in files else None
     else:
         lists_any = found.package == PYPROJECT and '.dependencies"' in found.texts.get(PYPROJECT, "")
-        nested = [] if files or lists_any else pip.matching(root, pip.NESTED_FILES)
-        found.requirements = pip.choose_file(root, files or nested)
-    if found.requirements:
-        _add_list(found, found.requirements)
-    others = {str(path): names_in(pip.read_text(root, path).splitlines()) for path in files if path not in found.texts}
+        nested = [] if lists_any else pip.matching(root, pip.NESTED_FILES)
+        found.requirements = pip.choose_file(root, files) or pip.choose_file(root, nested)
+    included = _add_list(found, found.requirements) if found.requirements else []
+    others = {str(path): names_in(pip.read_text(root, path).splitlines()) for path in files if path not in included}
     for path in map(Path, extras.for_tests(others)):
         try:
             _add_list(found, path)
@@ -170,15 +181,17 @@ def _add_requirements(found: Declared) -> None:
             found.notices.append(f"warning: the image lacks the packages of {path}: {error.cause}")
 
 
-def _add_list(found: Declared, path: Path) -> None:
+def _add_list(found: Declared, path: Path) -> list[Path]:
     texts = pip.with_includes(found.root, path)
     found.local += [path for path in pip.local_paths(found.root, texts) if path not in found.local]
     found.texts |= texts
+    return list(texts)
 
 
 def _choose_extras(found: Declared, chosen: list[str]) -> None:
     pyproject, pipfile = found.pyproject, json.loads(found.texts.get(PIPFILE, "{}"))
-    listed = [*extras_in(pyproject).items(), *groups_in(pyproject).items(), ("dev", pipfile.get("dev-packages"))]
+    categories = {name.removesuffix("-packages"): pipfile[name] for name in pipfile if name not in PIPFILE_TABLES}
+    listed = [*extras_in(pyproject).items(), *groups_in(pyproject).items(), *categories.items()]
     optional: dict[str, set[str]] = {}
     for name, requirements in (pair for pair in listed if pair[1]):
         optional[name] = optional.get(name, set()) | names_in(requirements)
@@ -186,9 +199,9 @@ def _choose_extras(found: Declared, chosen: list[str]) -> None:
     poetry = table(pyproject, "tool", "poetry", "dependencies")
     required |= names_in([name for name in poetry if not table(poetry, name).get("optional")])
     required |= names_in(found.texts[found.requirements].splitlines() if found.requirements else [])
-    if not chosen:
-        usual = [name for name in table(pyproject, "tool", "uv").get("default-groups", ()) if name in optional]
-        chosen = [*usual, *extras.for_training(optional, required.union(*map(optional.__getitem__, usual)))]
+    usual = table(pyproject, "tool", "uv").get("default-groups", ())
+    chosen = [*chosen, *(name for name in groups_in(pyproject) if usual == "all" or name in usual)]
+    chosen += extras.for_training(optional, required.union(*(optional.get(name, ()) for name in chosen)))
     found.for_training = list(dict.fromkeys(chosen))
     found.for_tests = [name for name in extras.for_tests(optional) if name not in chosen]
     if taken := [*found.for_training, *found.for_tests]:

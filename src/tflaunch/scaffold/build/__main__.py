@@ -9,12 +9,15 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from packaging.markers import InvalidMarker
+from packaging.requirements import InvalidRequirement
 
 from tflaunch.host.image import BUILT_FILE, Built
-from tflaunch.protocol.errors import TflaunchError
+from tflaunch.protocol.errors import SpecError, TflaunchError
 from tflaunch.protocol.messages import report_error, say
 from tflaunch.protocol.project import APP
 from tflaunch.protocol.wheel_clashes import wheel_clash
@@ -98,9 +101,14 @@ def _job_python() -> str:
     return os.environ["JOB_PYTHON"]
 
 
+STEPS: dict[str, Callable[..., None]] = {"declare": declare, "resolve": resolve, "record": record}
+
 if __name__ == "__main__":
     try:
-        {"declare": declare, "resolve": resolve, "record": record}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
+        STEPS[sys.argv[1]](*sys.argv[2:])
     except TflaunchError as error:
         report_error(error)
         sys.exit(error.status)
+    except (msgspec.DecodeError, InvalidRequirement, InvalidMarker) as error:
+        report_error(SpecError(f"the project's lock or its list of dependencies is malformed: {error}"))
+        sys.exit(SpecError.status)

@@ -67,7 +67,8 @@ def write_layers(resolver: Resolver, pins: Pins, lists: Path) -> None:
     for layer, prefixes in CUDA_LAYERS.items():
         write(layer, {name: cuda.pop(name) for name in list(cuda) if name.startswith(prefixes)})
     write("cuda/unused", unused)
-    (lists / "cudnn/problem.txt").write_text(problem)
+    if problem:
+        (lists / "cudnn/problem.txt").write_text(problem)
 
 
 def _cuda_for(resolver: Resolver, tensorflow: Pins, own: Pins) -> Pins:

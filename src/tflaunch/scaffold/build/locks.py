@@ -16,11 +16,12 @@ from tflaunch.scaffold.requirement_files import read_text
 
 
 def tool_of(found: Declared) -> str | None:
-    """The name of the lock. Poetry and Pipenv have forms that only they can read, so they make one if there is none."""
+    """The name of the lock. A tool whose own tables list packages or their sources makes one if there is none."""
     if found.lock:
         return found.lock.name
-    if table(found.pyproject, "tool", "poetry", "dependencies"):
-        return "poetry.lock"
+    for tool in ("poetry", "pdm"):
+        if {"dependencies", "dev-dependencies", "group", "source"}.intersection(table(found.pyproject, "tool", tool)):
+            return f"{tool}.lock"
     return "Pipfile.lock" if PIPFILE in found.texts else None
 
 
@@ -58,7 +59,7 @@ def _poetry(uv: Uv, found: Declared, optional: Sequence[str]) -> Pins:
 
 def _pdm(uv: Uv, found: Declared, optional: Sequence[str]) -> Pins:
     uv.variables |= {"PDM_CHECK_UPDATE": "false", "PDM_PYTHON": uv.python, "PDM_USE_VENV": "false"}
-    uv.run(uv.tool("pdm"), "lock", "--check", fix=_renew("pdm lock"))
+    uv.run(uv.tool("pdm"), "lock", "--check" if found.lock else "--group=:all", fix=_renew("pdm lock"))
     # With no group named, PDM would add every group for development.
     groups = [f"--group={name}" for name in ("default", *optional)]
     only = [] if set(optional).intersection(groups_in(found.pyproject)) else ["--prod"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,6 +27,8 @@ FILE_NAME = "pylock.toml"
 def read_pins(text: str, markers: Mapping[str, Any]) -> Pins:
     """The entries that hold where `markers` do, by name."""
     document = msgspec.toml.decode(text, type=dict[str, Any])
+    if "lock-version" not in document:
+        raise SpecError(f"{FILE_NAME} has no lock-version", "write it again with the tool that made it")
     groups = {*markers.get("dependency_groups", ()), *document.get("default-groups", ())}
     environment = {"extras": set(), **markers, "dependency_groups": groups}
 
@@ -55,17 +58,12 @@ def local_path(file: dict[str, Any]) -> str | None:
 
 def write_layer(folder: Path, pins: Iterable[Pin], root: Path, options: Iterable[str]) -> None:
     """A folder that holds all that installing these takes, since the project's code comes in a later layer."""
+    copies = copy.deepcopy(list(pins))
     folder.mkdir(parents=True, exist_ok=True)
-    pins = list(pins)
-    for file in (file for pin in pins for file in files_of(pin)):
-        if path := local_path(file):
-            shutil.copy(root / path, folder)
-    copies = msgspec.json.decode(msgspec.json.encode(pins))
     for file in (file for pin in copies for file in files_of(pin)):
-        file.pop("upload-time", None)
         if path := local_path(file):
             file.pop("url", None)
-            file["path"] = Path(path).name
+            file["path"] = Path(shutil.copy(root / path, folder)).name
     write_pins(folder, copies)
     (folder / "options.txt").write_text("".join(f"{option}\n" for option in options))
 
@@ -78,7 +76,7 @@ def versions_in(text: str) -> dict[str, str]:
 def hashes_in(texts: Iterable[str]) -> Hashes:
     hashes: Hashes = {}
     for line in (line for text in texts for line in without_comments(text).splitlines() if "--hash" in line):
-        if pinned := re.match(r"([\w.-]+)\s*(?:\[.*?\])?\s*==\s*([\w.+!]+)", line):
+        if pinned := re.match(r"([\w.-]+)\s*(?:\[.*?\])?\s*===?\s*(\d[\w.+!]*\w|\d)(?![\w.*])", line):
             key = canonicalize_name(pinned[1]), Version(pinned[2])
             hashes.setdefault(key, set()).update(re.findall(r"--hash[= ]\w+:(\w+)", line))
     return hashes
@@ -92,7 +90,6 @@ def keep_hashed_files(pins: Pins, hashes: Hashes) -> None:
         kept = [file for file in files_of(pin) if allowed.intersection(file.get("hashes", {}).values())]
         if not kept:
             raise SpecError(f"no file of {name} {pin['version']} has a hash that the project lists", "renew its hashes")
-        pin["wheels"] = [wheel for wheel in pin.get("wheels", ()) if wheel in kept]
-        for key in [key for key in ("archive", "sdist", "wheels") if not pin.get(key) or key != "wheels"]:
-            if pin.get(key) not in kept:
-                pin.pop(key, None)
+        pins[name] = {key: value for key, value in pin.items() if key not in ("archive", "sdist") or value in kept}
+        if wheels := [wheel for wheel in pins[name].pop("wheels", ()) if wheel in kept]:
+            pins[name]["wheels"] = wheels

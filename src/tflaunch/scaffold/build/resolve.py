@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,13 +19,14 @@ from tflaunch.scaffold.build.own_base import offer_installed
 from tflaunch.scaffold.build.pins import Pin, Pins, hashes_in, keep_hashed_files, versions_in
 from tflaunch.scaffold.build.uv import ToolFailed, Uv
 from tflaunch.scaffold.declared import Declared
-from tflaunch.scaffold.extras import BUILDS, table
+from tflaunch.scaffold.extras import BUILDS, for_tests, for_training, names_in, table
 from tflaunch.scaffold.requirement_files import with_includes
 
 # The image has tflaunch. `pip freeze` on Windows, macOS or an old Ubuntu lists the others without a marker.
 LEFT_OUT = r"tflaunch|py(pi)?win32|pywinpty|windows-curses|pyobjc[\w-]*|tensorflow-(metal|directml[\w-]*)|pkg.resources"
 OTHER_BUILDS = r"tensorflow[-_](cpu|gpu|intel|macos)"
 INDEX_OPTION = re.compile(r"(?m)^(?:-i|--index-url|--extra-index-url|--trusted-host)[ =].*")
+USUAL_EXTRAS = ("train", "training", "gpu", "cuda", "tensorflow", "tf", "test", "tests", "testing", "dev")
 # TensorFlow cannot be imported beside NumPy 2 before this release, and most of its wheels don't say so.
 FIRST_FOR_NUMPY_2 = Version("2.15")
 
@@ -49,7 +49,7 @@ class Resolver:
         self.index_options = [
             word.replace("--trusted-host", "--allow-insecure-host")
             for line in dict.fromkeys(INDEX_OPTION.findall("".join(lists)))
-            for word in shlex.split(line)
+            for word in line.replace('"', "").replace("'", "").split()
         ]
         if (mirror := os.environ.get("PIP_INDEX_URL")) and not re.search(r"(?m)^(-i|--index-url)", "".join(lists)):
             self.index_options += ["--index-url", mirror]
@@ -73,18 +73,20 @@ class Resolver:
         if self.uv.version not in (allowed := allowed_pythons(self.found)):
             base = "choose another --base" if self.own_base else _use(next(iter(bases_for(self.found).values())))
             raise SpecError(f"the project asks for Python {allowed}, and the base image has {self.uv.version}", base)
+        if self.found.is_dynamic and not locks.tool_of(self.found):
+            self._look_into_the_package()
         if not (with_tests and (self.found.for_tests or self.found.test_requirements)):
-            return self._explained(with_tests=False)
+            return self._without_tests()
         try:
             return self._resolve(with_tests=True)
         except SpecError as error:
-            pins = self._explained(with_tests=False)
+            pins = self._without_tests()
             say(f"warning: the image lacks the packages for the project's tests, as {error.cause}")
             return pins
 
-    def _explained(self, with_tests: bool) -> Pins:
+    def _without_tests(self) -> Pins:
         try:
-            return self._resolve(with_tests)
+            return self._resolve(with_tests=False)
         except ToolFailed as error:
             raise ToolFailed(error.cause, error.fix or self._other_python() or self._usual_fix()) from None
 
@@ -111,7 +113,10 @@ class Resolver:
         if locks.tool_of(found):
             locked = locks.export(self.uv, found, optional)
             self._check_locked(locked)
-        elif self._can_read_package():
+            # This lock cannot be told from a stale one where the project's list is computed.
+            if found.is_dynamic and locks.tool_of(found) == "pylock.toml":
+                sources.append(str(found.package))
+        elif found.package:
             sources += [str(found.package), *locks.options_for(found, optional)]
         elif optional:
             sources += locks.options_for(found, optional)
@@ -142,16 +147,35 @@ class Resolver:
         offered = ["--find-links", str(self.uv.scratch / "installed")] if self.own_base else []
         return self.uv.compile(*sources, *fixed, *offered, *self.index_options, *options, prefer=self.prefer)
 
-    def _can_read_package(self) -> bool:
-        """Many a project that has a requirements file runs without being installed, and cannot be."""
-        package = self.found.package
-        if package and self.found.is_dynamic and self.found.requirements:
-            try:
-                self.uv.compile("--no-deps", package, *self.index_options)
-            except ToolFailed as error:
-                say(f"warning: only {self.found.requirements} is installed, as {package} fails: {error.cause}")
-                return False
-        return package is not None
+    def _look_into_the_package(self) -> None:
+        """Learn from its build what `init` learns from a pyproject.toml."""
+        found = self.found
+
+        def listed(*options: str) -> Pins:
+            return self.uv.compile("--no-deps", str(found.package), *options, *self.index_options)
+
+        try:
+            required = listed()
+        except ToolFailed as error:
+            # Many a project that has a requirements file runs without being installed, and cannot be.
+            if found.requirements:
+                say(f"warning: only {found.requirements} is installed, as {found.package} fails: {error.cause}")
+                found.package = None
+            return
+        optional: dict[str, set[str]] = {}
+        for name in USUAL_EXTRAS:
+            with contextlib.suppress(ToolFailed):  # It has no such extra.
+                optional[name] = set(listed("--extra", name)) - set(required)
+        in_lists = names_in(found.texts[found.requirements].splitlines() if found.requirements else [])
+        has = in_lists.union(required, *(listed("--extra", name) for name in found.for_training))
+        found.for_training += for_training(optional, has)
+        found.for_tests += for_tests(optional)
+        has = has.union(*(optional.get(name, ()) for name in found.for_training))
+        if not has.intersection(BUILDS) and found.mentions(r"tensorflow(\[.*?\])? *[<>=~]=?"):
+            raise SpecError(
+                f"{found.package} has TensorFlow's version in an extra that the image would not get",
+                "name that extra under deploy.extras in devices.yaml",
+            )
 
     def _check_locked(self, locked: Pins) -> None:
         lock, build = self.found.lock, build_in(locked)

@@ -14,7 +14,7 @@ from typing import Any
 from packaging.markers import default_environment
 
 from tflaunch.protocol.errors import SpecError
-from tflaunch.scaffold.build.pins import FILE_NAME, Pins, read_pins, write_pins
+from tflaunch.scaffold.build.pins import FILE_NAME, Pins, files_of, read_pins, write_pins
 from tflaunch.scaffold.wheel import TEMPLATE
 
 QUESTION = """
@@ -69,10 +69,7 @@ class Uv:
         fixed = ["--python", self.python, "--index-strategy", "unsafe-best-match", "--output-file", str(output)]
         self.run("uv", "pip", "compile", *fixed, *arguments)
         pins = read_pins(output.read_text(), self.markers)
-        for place in (place for pin in pins.values() for place in _places(pin) if "path" in place):
+        places = (place for pin in pins.values() for place in (pin.get("directory", {}), *files_of(pin)))
+        for place in (place for place in places if "path" in place):
             place["path"] = os.path.normpath(self.scratch / place["path"])
         return pins
-
-
-def _places(pin: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*filter(None, map(pin.get, ("directory", "archive", "sdist"))), *pin.get("wheels", ())]
