@@ -53,7 +53,8 @@ asyncio.run(install())
 """
 INSTALL_FIX = (
     "if a package has no wheel for this Python, change the Dockerfile's ARG BASE, or add build-essential and "
-    "python3-dev to deploy.system_packages to compile it"
+    "python3-dev to deploy.system_packages to compile it. One for another system needs a marker, such as "
+    "`; sys_platform == 'darwin'`"
 )
 # Bytecode records its source's time, so a fixed one makes two builds alike.
 SOURCE_TIME = 1_700_000_000
@@ -99,6 +100,7 @@ def put_uv_on_path() -> None:
         (folder / "uv").write_bytes(wheel.read(next(name for name in wheel.namelist() if name.endswith("scripts/uv"))))
     (folder / "uv").chmod(0o755)
     os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
+    os.environ["UV_PREVIEW_FEATURES"] = "pylock"
     os.environ.update(UV_CACHE_DIR=str(folder / "cache"), UV_SYSTEM_CERTS="1", UV_PYTHON_DOWNLOADS="never")
     # uv reads none of pip's settings, and a base image may have a mirror there.
     settings = json.loads((HERE / "pip.json").read_text())

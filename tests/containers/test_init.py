@@ -138,7 +138,7 @@ def test_a_package_that_setuptools_finds_by_itself_is_installed_beside_the_folde
 
 def test_a_base_image_with_python_3_8_keeps_its_tensorflow_and_hands_out_no_gpu(box):
     variables = (
-        f"PATH={PREFIX}/bin:/usr/bin:/usr/sbin",
+        f"PATH={PREFIX}/bin:/usr/local/bin:/usr/bin:/usr/sbin",
         "PIP_CERT=/etc/host-certificates.crt",
         "NVIDIA_VISIBLE_DEVICES=all",
     )

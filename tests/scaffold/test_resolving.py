@@ -101,6 +101,7 @@ def build(online, index, tmp_path, monkeypatch):
         {"requirements.txt": "pandas==2.2.3\n-c pins.txt", "pins.txt": "tensorflow==2.19.0"},
         {"requirements.txt": f"{CLEAN}tensorflow-macos==2.13.0; sys_platform == 'darwin'"},
         {"pyproject.toml": f"{PROJECT}dependencies = ['tensorflow-cpu==2.19.0', 'pandas==2.2.3', 'tflaunch']"},
+        {"requirements.lock": CLEAN, "pyproject.toml": f"{PROJECT}dependencies = ['tensorflow']"},
         {"pyproject.toml": f"{PROJECT}[project.optional-dependencies]\ngpu = {CLEAN.split()}"},
         {"pyproject.toml": f"{PROJECT}[dependency-groups]\na = {CLEAN.split()}\ntrain = [{{include-group = 'a'}}]"},
     ],
@@ -218,7 +219,10 @@ def test_each_tool_exports_its_own_lock_and_refuses_a_stale_one(online, monkeypa
     assert app["six"] == "1.15.0"
     assert "pytest" in app
     assert "docopt" not in app
-    assert f"run `{tool} lock`" in online.write({file: text.format(">=1.16")}).refusal()
+    if tool == "pdm":  # As an older PDM wrote it.
+        Path("p/pdm.lock").write_text(Path("p/pdm.lock").read_text().replace('_hash = "sha256:', '_hash = "sha256:0'))
+        assert online.layers(with_tests=False)["app"]["six"] == "1.15.0"
+    assert f"run `{tool} lock" in online.write({file: text.format(">=1.16")}).refusal()
 
 
 @pytest.mark.slow

@@ -69,10 +69,10 @@ def allowed_pythons(found: Declared) -> SpecifierSet:
 def bases_for(found: Declared) -> dict[str, str]:
     """The Pythons that the project allows, with an image for each. The likeliest to have its wheels comes first."""
     allowed, bases = allowed_pythons(found), {}
-    exact = [bound.version for bound in allowed if re.fullmatch(r"==\d+\.\d+\.\d+", str(bound))]
+    exact = [f"{bound.version}.0".split(".")[:3] for bound in allowed if re.fullmatch(r"==[\d.]+", str(bound))]
     for minor in _minors_by_preference(found):
         images = DEBIAN | {f"3.{minor}.99": f"python:3.{minor}-slim{'-trixie' if minor > 8 else ''}"}
-        images |= {version: f"python:{version}-slim" for version in exact}
+        images |= {version: f"python:{version}-slim" for version in map(".".join, exact)}
         fitting = (images[version] for version in images if version.startswith(f"3.{minor}.") and version in allowed)
         if image := next(fitting, None):
             bases[f"3.{minor}"] = image

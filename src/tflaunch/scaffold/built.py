@@ -26,7 +26,7 @@ def digests_of(root: Path) -> dict[str, str]:
 def _contents(root: Path) -> Iterator[tuple[str, bytes]]:
     found = find_declared(root)
     yield from ((str(path), text.encode()) for path, text in found.texts.items())
-    yield from ((str(path), without_comments(read_text(root, path)).encode()) for path in conda_files(root))
+    yield from ((str(path), without_comments(read_text(root, path)).encode()) for path in conda_files(found))
     for path in (path for path in found.local if path != Path()):
         files = [path] if (root / path).is_file() else [path / name for name in matching(root / path, ARCHIVES)]
         yield from ((str(file), (root / file).read_bytes()) for file in files)

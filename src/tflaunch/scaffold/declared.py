@@ -24,7 +24,7 @@ PIPFILE_TABLES = ("packages", "source", "requires", "scripts", "pipenv")
 # Of several, the first is obeyed.
 LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "pylock.toml")
 SETTINGS = ("uv.toml", "poetry.toml", "pdm.toml")
-UNREAD_LOCKS = ("requirements*.lock", "pylock.*.toml")
+CONDA_FILES = ("*env*.y*ml", "conda*.y*ml", "pixi.toml")
 ABOUT_THE_PROJECT = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors|change|history|version|manifest\.in")
 # The parts of pyproject.toml that decide what gets installed.
 DECIDING = (
@@ -90,20 +90,22 @@ def find_declared(root: Path, chosen: list[str] | None = None) -> Declared:
     for path in found.local:
         if path != Path() and (root / path).is_dir():
             _add_package(found, path)
-    present = pip.matching(root, (*LOCKS, *UNREAD_LOCKS, *pip.OTHER_FILES))
+    present = pip.matching(root, (*LOCKS, "pylock.*.toml", *pip.OTHER_FILES))
     if unread := [str(path) for path in present if path not in found.texts]:
         found.notices.append(f"did not read {', '.join(unread)}; to install a list, add `-r FILE` to {pip.MAIN_FILE}")
     return found
 
 
-def conda_files(root: Path) -> list[Path]:
-    named = pip.matching(root, ("*env*.y*ml", "conda*.y*ml", "pixi.toml"))
-    return [path for path in named if path.suffix == ".toml" or "dependencies:" in pip.read_text(root, path)]
+def conda_files(found: Declared) -> list[Path]:
+    """One in a subfolder may be for the docs, so it counts only where nothing else is declared."""
+    above = ("",) if found.texts else ("", "[!.]*/")
+    named = pip.matching(found.root, (folder + name for folder in above for name in CONDA_FILES))
+    return [path for path in named if path.suffix == ".toml" or "dependencies:" in pip.read_text(found.root, path)]
 
 
 def check_not_for_conda(found: Declared) -> None:
     """A requirements file beside them says that pip's packages will do."""
-    files = list(map(str, conda_files(found.root)))
+    files = list(map(str, conda_files(found)))
     if table(found.pyproject, "tool", "pixi"):
         files.append(f"[tool.pixi] of {PYPROJECT}")
     if files and found.requirements not in pip.matching(found.root, pip.OTHER_FILES):

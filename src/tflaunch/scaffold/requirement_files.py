@@ -11,7 +11,13 @@ from pathlib import Path
 from tflaunch.protocol.errors import SpecError
 
 MAIN_FILE = Path("requirements.txt")
-OTHER_FILES = ("[Rr]equirement*.txt", "*[-_]requirements.txt", "requirements/*.txt", "requirements.in")
+OTHER_FILES = (
+    "[Rr]equirement*.txt",
+    "*[-_]requirements.txt",
+    "requirements/*.txt",
+    "requirements.in",
+    "requirements*.lock",
+)
 NESTED_FILES = ("[!.]*/requirements.txt",)
 NOT_FOR_TRAINING = r"dev(elop(ment)?)?|local|test(s|ing)?|docs?|lint|ci|build|constraints|mac(os)?|win(dows)?"
 # Among several files or extras, the first of these words decides.
@@ -95,8 +101,8 @@ def choose_file(root: Path, files: list[Path]) -> Path | None:
     usable = list(filter(is_for_training, files))
     texts = {path: without_comments(read_text(root, path)) for path in usable}
     included = {os.path.normpath(path.parent / name) for path in usable for name in INCLUDE.findall(texts[path])}
-    # A .txt file was most likely compiled from the .in file.
-    outer = [path for path in usable if str(path) not in included and (path.suffix == ".txt" or usable == [path])]
+    # Any other was most likely compiled from the .in file.
+    outer = [path for path in usable if str(path) not in included and (path.suffix != ".in" or usable == [path])]
     best = min(outer or usable, key=rank, default=None)
     if best and len(outer) > 1 and rank(best) == len(PREFERRED):
         raise SpecError(

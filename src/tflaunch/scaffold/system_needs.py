@@ -23,5 +23,6 @@ def system_needs(found: Declared) -> dict[str, tuple[str, ...]]:
     """By the package, or the file, that needs them."""
     texts = {path: text for path, text in found.texts.items() if path != found.lock}
     named = set(re.findall(r"[a-z][\w-]*", " ".join(texts.values()).lower().replace("_", "-")))
+    named.update(re.findall(r'(?m)^(?:name = )?"([\w-]+)"(?:$|: \{)', found.texts[found.lock] if found.lock else ""))
     compiled = {str(path): COMPILER for path, text in texts.items() if "ext_modules" in text}
     return {name: packages for name, packages in NEEDED_BY.items() if name in named} | compiled

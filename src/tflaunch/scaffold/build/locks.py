@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from tflaunch.protocol.errors import SpecError
 from tflaunch.scaffold.build.pins import Pins, hashes_in, keep_hashed_files, read_pins
-from tflaunch.scaffold.build.uv import Uv
+from tflaunch.scaffold.build.uv import ToolFailed, Uv
 from tflaunch.scaffold.declared import PIPFILE, PYPROJECT, Declared
 from tflaunch.scaffold.extras import extras_in, groups_in, table
 from tflaunch.scaffold.requirement_files import read_text
@@ -59,15 +59,31 @@ def _poetry(uv: Uv, found: Declared, optional: Sequence[str]) -> Pins:
 
 def _pdm(uv: Uv, found: Declared, optional: Sequence[str]) -> Pins:
     uv.variables |= {"PDM_CHECK_UPDATE": "false", "PDM_PYTHON": uv.python, "PDM_USE_VENV": "false"}
-    uv.run(uv.tool("pdm"), "lock", "--check" if found.lock else "--group=:all", fix=_renew("pdm lock"))
+    pdm, fix = uv.tool("pdm"), _renew("pdm lock --update-reuse")
+    if not found.lock:
+        uv.run(pdm, "lock", "--group=:all")
     # With no group named, PDM would add every group for development.
-    groups = [f"--group={name}" for name in ("default", *optional)]
-    only = [] if set(optional).intersection(groups_in(found.pyproject)) else ["--prod"]
-    others = [f"--without={name}" for name in groups_in(found.pyproject) if name not in optional and not only]
-    text = uv.run(
-        uv.tool("pdm"), "export", "--format", "pylock", *groups, *only, *others, fix=_renew("pdm lock -G:all")
-    )
-    return read_pins(text, uv.markers)
+    others = [name for name in groups_in(found.pyproject) if name not in optional]
+    groups = [*(f"--group={name}" for name in ("default", *optional)), *(f"--without={name}" for name in others)]
+
+    def exported() -> Pins:
+        return read_pins(uv.run(pdm, "export", "--format", "pylock", *groups, fix=fix), uv.markers)
+
+    pins = exported()
+    try:
+        uv.run(pdm, "lock", "--check", fix=fix)
+    except ToolFailed as stale:
+        # An older PDM hashed the project differently. Its lock is current if locking again changes no version.
+        lock = uv.root / "pdm.lock"
+        original = lock.read_bytes()
+        try:
+            uv.run(pdm, "lock", "--update-reuse", fix=fix)
+            again = exported()
+        finally:
+            lock.write_bytes(original)
+        if any(pins.get(name, {}).get("version") != again.get(name, {}).get("version") for name in pins | again):
+            raise stale
+    return pins
 
 
 def _pipenv(uv: Uv, found: Declared, optional: Sequence[str]) -> Pins:
