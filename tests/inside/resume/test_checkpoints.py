@@ -113,6 +113,16 @@ def test_a_damaged_checkpoint_is_refused_and_kept(cpu, damage, said):
     assert said in finished.stderr
 
 
+@pytest.mark.slow
+def test_a_job_that_resumes_and_succeeds_leaves_another_jobs_finished_fit(cpu):
+    assert cpu.tflaunch(*SAVING, JOB, "--units", "6", "--status", "5").returncode == 5
+    theirs = stored(cpu)
+    assert cpu.tflaunch(*SAVING, JOB, "--stop-at", "second 1 2").returncode == 143
+    assert "resuming" in cpu.tflaunch(*SAVING, JOB, check=True).stderr
+    assert len(theirs) == 2
+    assert stored(cpu) == theirs
+
+
 def test_another_jobs_success_leaves_these_checkpoints(cpu):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
     assert cpu.tflaunch(*SAVING, "--", "true").returncode == 0

@@ -44,6 +44,8 @@ class Identity:
         self.unknown: list[str] = []
         # The script's whole numbers, such as a loop's counter. They only choose between checkpoints that all match.
         self.counters = dict(_counters())
+        # The checkpoint of the fit that this job finished before this one.
+        self.after: str | None = None
 
     def as_saved(self) -> dict[str, object]:
         return vars(self)
@@ -87,7 +89,7 @@ class FitIdentity(Identity):
         )
 
     def as_saved(self) -> dict[str, object]:
-        return {name: vars(self)[name] for name in ("required", "drawn", "callbacks", "unknown", "counters")}
+        return {name: vars(self)[name] for name in ("required", "drawn", "callbacks", "unknown", "counters", "after")}
 
     def add_start(self, variables: Sequence[Variable], callbacks: Iterable[object]) -> None:
         adapter, kinds = self._adapter, self._adapter.keras.callbacks

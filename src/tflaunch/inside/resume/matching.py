@@ -32,7 +32,7 @@ class _Seen:
     def __init__(self) -> None:
         # An unclaimed file does not change while the job has the folder.
         self.headers: dict[str, dict[str, Any]] = {}
-        self.mismatched: set[str] = set()
+        self.last_done: str | None = None
         self.set_aside: set[str] = set()
 
 
@@ -80,7 +80,7 @@ class Claim:
     def take_new(self, reason: str | None = None) -> None:
         done = set(os.listdir(self.ledger))
         others = [each for each in self.compare() if each.name + DONE_SUFFIX not in done]
-        self.job.state(_Seen).mismatched.update(each.name for each in others)
+        self.identity.after = self.job.state(_Seen).last_done
         others = [each for each in others if self._is_same_kind(each.header)]
         if others and not reason:
             closest = max(others, key=lambda each: (-len(each.differences), -len(each.doubts), self._closeness(each)))
@@ -106,15 +106,20 @@ class Claim:
         """Keep this file, and offer it to no later fit."""
         self.job.state(_Seen).set_aside.add(name)
 
-    def pass_earlier(self, version: int) -> None:
-        """The script has gone past the finished fits before this one, so they go when the job succeeds."""
-        earlier = itertools.takewhile(self.name.__ne__, self.stored())
-        unclaimed, mismatched = self.unclaimed(version), self.job.state(_Seen).mismatched
-        for name in earlier:
-            if name in unclaimed and unclaimed[name]["finished"] and name not in mismatched:
-                self.mark_done(name)
+    def _pass_earlier(self, taken: Comparison) -> None:
+        """The finished fits that this job ran before that one go when it succeeds, even if it now leaves them out."""
+        unclaimed = self.unclaimed(checkpoint.VERSION)
+        self.identity.after = name = taken.header["fit"].get("after")
+        while header := unclaimed.pop(name, None):
+            if header["finished"]:
+                self._mark(name)
+            name = header["fit"].get("after")
 
-    def mark_done(self, name: str) -> None:
+    def mark_done(self) -> None:
+        self.job.state(_Seen).last_done = self.name
+        self._mark(self.name)
+
+    def _mark(self, name: str) -> None:
         with contextlib.suppress(OSError):
             (self.ledger / (name + DONE_SUFFIX)).touch()
 
@@ -143,7 +148,7 @@ class Claim:
 
     def _mention(self, taken: Comparison) -> None:
         path = self.folder / taken.name
-        self.pass_earlier(checkpoint.VERSION)
+        self._pass_earlier(taken)
         if taken.doubts:
             cause = ", as it may without a seed" if "its starting weights" in taken.doubts else ""
             self.job.notice(

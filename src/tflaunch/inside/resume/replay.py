@@ -221,13 +221,13 @@ class Resumer:
             if self.released:
                 self.released.check_turn()
         if self.claim.name:
-            self.claim.mark_done(self.claim.name)
+            self.claim.mark_done()
         agree(self.job, "finished", None)  # No worker ends on a signal while the chief still writes.
 
     def close(self) -> None:
         """However the fit has ended."""
         if self.claim.name and type(sys.exc_info()[1]).__name__ == "TrialPruned":
-            self.claim.mark_done(self.claim.name)
+            self.claim.mark_done()
         self.saved = self._last_epoch = None
         for logger in self._appending:
             logger.append = False

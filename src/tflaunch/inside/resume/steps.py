@@ -74,7 +74,7 @@ def _saved_steps(job: Job, numbers: range, body: LoopBody, state: LoopState) -> 
             saver.guard.in_step = False
             saver.between_steps(functools.partial(state.capture, count), steps=1, now=count == len(numbers))
         if claim.name:
-            claim.mark_done(claim.name)
+            claim.mark_done()
 
 
 def _restored(job: Job, state: LoopState, saved: dict[str, Any], numbers: range) -> Iterator[int]:

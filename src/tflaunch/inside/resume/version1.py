@@ -80,8 +80,6 @@ class ReleasedRule:
             return self._keep(path, "its format (version 1) does not record which iteration of this loop it is from")
         if not claim.take(name):
             return self.take_match(is_built)
-        if not in_a_loop:
-            claim.pass_earlier(1)
         claim.job.notice(
             f"warning: {path} has format version 1, so only this fit's line, model, learning rate and a sample of "
             "its arrays are compared. If anything else has changed, delete it"
