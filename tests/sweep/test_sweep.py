@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import pty
+import shutil
 import signal
 from pathlib import Path
 
@@ -337,3 +338,28 @@ def test_a_sweep_that_cannot_run_says_why_once(two):
         refused = two.tflaunch("sweep", *arguments.split())
         assert (refused.returncode, refused.stderr.count(said)) == (status, 1), refused.stderr
     assert started(two) == []
+
+
+def test_the_csv_holds_no_formula_and_a_full_disk_is_one_line(cpu):
+    prepare(cpu)
+    over = "x=['=1+1', '-1e-3', '@a', '-b']"
+    rows = csv.DictReader(sweep(cpu, "--csv", over=over).stdout.splitlines())
+    assert [row["x"] for row in rows] == ["'=1+1", "-1e-3", "'@a", "'-b"]
+    with open("/dev/full", "w") as full:
+        done = cpu.tflaunch("sweep", "-q", "--csv", "--over", over, "t.py", "{x}", stdout=full)
+    assert done.returncode == 1
+    assert done.stderr == "tflaunch: error: cannot write the output: No space left on device\n"
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_fresh_sweep_in_a_copy_of_the_project_leaves_the_originals_checkpoints(cpu, shared):
+    prepare(cpu, spec=f"checkpoint: {{dir: {cpu.dir / 'ck' if shared else 'ck'}}}")
+    sweep(cpu, over="x=a")
+    name = f"ck/sweep-{json.loads((cpu.dir / 'sweeps/t/sweep.json').read_text())['id']}/trial-0/fit-0.ckpt"
+    original = cpu.write(name, "")
+    copy = shutil.copytree(cpu.dir, cpu.root / "copy")
+    assert cpu.tflaunch("sweep", "--fresh", "--over", "x=a", "t.py", "{x}", cwd=copy).returncode == 0
+    assert original.exists()
+    assert (copy / name).exists() == shared
+    sweep(cpu, "--fresh", over="x=a")
+    assert not original.exists()

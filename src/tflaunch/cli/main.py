@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import io
 import os
@@ -66,6 +67,13 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
             raise
         report_error(UsageError("the working folder has been deleted", "`cd` to a folder that exists"))
         status = UsageError.status
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        report_error(TflaunchError(f"cannot write {error.filename or 'the output'}: {error.strerror}"))
+        # Python would try again as it exits, and change the status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = TflaunchError.status
     except (KeyboardInterrupt, click.Abort):
         # Dying of the signal is what stops a shell loop around this command.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

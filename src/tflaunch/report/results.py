@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
@@ -69,9 +70,15 @@ def table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
 def as_csv(results: Sequence[Result]) -> str:
     text, names = io.StringIO(), metric_names(results)
     writer = csv.writer(text)
-    writer.writerow(headings(results, OWN_COLUMNS))
+    writer.writerow(map(_as_text, headings(results, OWN_COLUMNS)))
     for each in results:
         metrics = ["nan" if (value := each.metrics.get(name, "")) is None else value for name in names]
         own = each.state, each.status, each.seconds, str(each.outdated).lower(), each.epoch
-        writer.writerow([each.trial, *each.values.values(), *own, *metrics])
+        writer.writerow([each.trial, *map(_as_text, each.values.values()), *own, *metrics])
     return text.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    is_number = re.fullmatch(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell

@@ -26,6 +26,7 @@ from tflaunch.sweep import inputs
 T = TypeVar("T")
 LOG, INPUTS, RESULT = "log", "inputs.jsonl", "result.json"
 TRIAL_FILES = (RESULT, LOG, INPUTS, "run.json", "report.html")
+WORKING_FOLDER = "the working folder"
 RESULTS_JSON, RESULTS_CSV, PAGE = "results.json", "results.csv", "sweep.html"
 # The trials of a sweep that was just killed take a moment to let go.
 LOCK_PATIENCE_S = 3.0
@@ -57,6 +58,7 @@ class SweepFolder:
         self.identity = Identity(
             id=os.urandom(4).hex(), over=list(sweep.over.items()), hashes=hashes, checkpoint_dir=checkpoint_dir
         )
+        self._checkpoint_dir, self._working_folder = checkpoint_dir, hashes[WORKING_FOLDER]
         self.results = [Result(trial=number, values=sweep.trial(number).values) for number in range(sweep.size)]
 
     def of(self, trial: int) -> Path:
@@ -148,8 +150,12 @@ class SweepFolder:
     def _delete(self, earlier: Identity | None) -> None:
         for folder in filter(Path.is_dir, list(self.path.glob("trial-*"))):
             self._delete_trial(folder)
-        if earlier and (checkpoints := _checkpoints_of(earlier)):
-            shutil.rmtree(checkpoints, ignore_errors=True)
+        # In a copy of a project, the path that `earlier` holds leads to the original's checkpoints.
+        checkpoints = earlier and _checkpoints_of(replace(earlier, checkpoint_dir=self._checkpoint_dir))
+        if earlier and checkpoints:
+            is_copy = earlier.hashes.get(WORKING_FOLDER) != self._working_folder
+            if not is_copy or checkpoints.resolve().is_relative_to(Path.cwd()):
+                shutil.rmtree(checkpoints, ignore_errors=True)
 
     def _delete_trial(self, folder: Path) -> None:
         """Only tflaunch's own files."""

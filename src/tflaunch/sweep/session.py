@@ -28,7 +28,7 @@ from tflaunch.report.sweep_page import sweep_page
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.section import as_document
 from tflaunch.sweep.display import Display
-from tflaunch.sweep.folder import PAGE, RESULTS_CSV, RESULTS_JSON, SweepFolder, listed, write_json
+from tflaunch.sweep.folder import PAGE, RESULTS_CSV, RESULTS_JSON, WORKING_FOLDER, SweepFolder, listed, write_json
 from tflaunch.sweep.packing import for_sharing
 from tflaunch.sweep.runner import Runner
 
@@ -89,7 +89,7 @@ def _sameness(loaded: LoadedSpec, target: Target, python: JobPython) -> dict[str
     return {
         "the command": target.arguments,
         "the spec": spec,
-        "the working folder": os.getcwd(),
+        WORKING_FOLDER: os.getcwd(),
         "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
         "the Python environment": [python.interpreter and python.interpreter.prefix, versions],
     }
