@@ -20,6 +20,12 @@ from tflaunch.spec.section import build
 from tflaunch.spec.sweep import Trial
 
 DEFAULT_NAME = "devices.yaml"
+MISNAMED = [
+    stem + suffix + added
+    for stem in ("devices", "Devices", "DEVICES")
+    for suffix in (".yaml", ".yml", ".YAML")
+    for added in ("", ".txt")
+]
 SPEC_VARIABLES = ("TFLAUNCH_SPEC_YAML", "TFLAUNCH_SPEC", "TFLAUNCH_PROFILE", "TFLAUNCH_GPUS")
 # At the start of TFLAUNCH_SPEC_YAML, this says that the file is expected to differ.
 REPLACES_LINE = f"# replaces {DEFAULT_NAME}\n"
@@ -99,8 +105,10 @@ def _find(options: SpecOptions, environ: Mapping[str, str], script: Path | None)
     path = options.path if options.path is not None else environ.get("TFLAUNCH_SPEC") or default
     if path is not None:
         return _read(Path(path)), str(path), []
-    misnamed = [other for other in (path.with_suffix(".yml") for path in nearby) if os.path.exists(other)]
-    return Node({}, "no spec found"), None, [f"{other} is not read; name it {DEFAULT_NAME}" for other in misnamed[:1]]
+    # Going on without it would take every GPU.
+    if other := next(filter(os.path.exists, (path.with_name(name) for path in nearby for name in MISNAMED)), None):
+        raise SpecError(f"{other} is not read", f"name it {DEFAULT_NAME}, or give the spec with --spec")
+    return Node({}, "no spec found"), None, []
 
 
 def _read(path: Path) -> Node:
