@@ -210,6 +210,12 @@ def install_app() -> None:
     if (HERE / "tensorflow/without-headers").exists():
         remove("clang")
     register_cuda()
+    # Any other status is a crash, as where the build is emulated on another processor.
+    if subprocess.run([sys.executable, "-B", "-c", "import tensorflow"]).returncode == 1:
+        fail(
+            "TensorFlow cannot be imported beside the project's other packages; Python says why above",
+            "pin an older version of the package at fault, which is most often NumPy or protobuf, and lock again",
+        )
 
 
 def unmet() -> list[str]:

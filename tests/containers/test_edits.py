@@ -122,10 +122,12 @@ def test_a_ci_job_tests_the_checkout_with_the_projects_own_pytest(project, targe
     assert "1 failed" in done.stdout
 
 
-@pytest.mark.parametrize("folder", [".", "tests"])
+@pytest.mark.parametrize("folder", [".", "tests", "../elsewhere"])
 def test_run_image_runs_the_folder_and_records_the_images_id(project, folder):
     edit_the_code(project)
-    options = ("--image", IMAGE, "--gpus", "none", "--report", "out")
+    (project.dir / folder).mkdir(exist_ok=True)
+    spec = ["--spec", project.dir / "devices.yaml"] if folder == "../elsewhere" else []
+    options = (*spec, "--image", IMAGE, "--gpus", "none", "--report", "out")
     done = project.machine.tflaunch("run", *options, "digits-show", cwd=project.dir / folder)
     assert printed("SHOW", done.stdout) == [[2, False, None]], done.stderr
     record = json.loads((project.dir / folder / "out/run.json").read_text())
@@ -138,6 +140,9 @@ def test_without_the_folder_the_images_copy_runs_and_configure_works_beside_the_
         "import tflaunch; print(tflaunch.configure({'gpus': 'none'}).strategy); import click; print(click.__version__)"
     )
     assert project.run(IMAGE, "sh", "-c", f'python -c "{program}"').stdout == "none\n7.1.2\n"
+    edit(project, "pyproject.toml", "pandas==2.2.3", "pandas")
+    stale = project.run("--workdir=/shared", IMAGE, "sh", "-c", f'python -c "{program}"', check=False)
+    assert "the image was built before a change to pyproject.toml" in stale.stderr
 
 
 def test_gpus_edited_in_the_spec_or_in_the_compose_file_must_agree(box):

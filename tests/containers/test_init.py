@@ -76,7 +76,8 @@ def test_a_src_project_on_tensorflow_2_19_builds_without_its_data_and_trains(box
     assert accuracy(output) >= 0.95
     assert (project / "outputs/model.keras").stat().st_uid == OWNER
     spec.write_text(spec.read_text().replace("[tree]", "[tree, ffmpeg]"))
-    assert "before a change to deploy.system_packages" in box.engine.compose(file, "up").stdout
+    stale = box.engine.compose(file, "up")
+    assert "before a change to deploy.system_packages" in stale.stdout + stale.stderr
 
 
 @pytest.mark.full
@@ -156,7 +157,7 @@ def test_a_base_image_with_python_3_8_keeps_its_tensorflow_and_hands_out_no_gpu(
     unasked = box.run("digits:based", check=False)
     assert unasked.returncode == 69
     assert "no NVIDIA driver" in unasked.stderr
-    assert "GPU 2" in box.run("--gpus=device=2", "digits:based", "plan").stdout
+    assert box.machine.uuid(2) in box.run("--gpus=device=2", "digits:based", "devices", "--json").stdout
 
 
 @pytest.mark.full

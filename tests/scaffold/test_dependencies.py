@@ -157,6 +157,7 @@ def test_what_cannot_be_built_is_refused_before_anything_is_written(command, fil
 FILES = {
     "pyproject.toml": f"{PROJECT}dependencies = ['a']\n[tool.uv.sources]\na.path = 'libs/a'\n[tool.ruff]\nfix = true\n",
     "uv.lock": "version = 1\n",
+    "t.Dockerfile": "ARG BASE=a\n",
     "requirements.txt": "-r more.txt\nb==1\nwheels/c.whl\n",
     "more.txt": "d\n",
     "requirements-dev.txt": "pytest\n",
@@ -169,7 +170,7 @@ FILES = {
 def check_after(name, old, new):
     write(**FILES)
     facts = {"python": "", "content_id": "", "dockerfile": "t.Dockerfile", "target": "cpu", "bound_to_app": []}
-    built = Built(digests=digests_of(Path()), **facts)
+    built = Built(digests=digests_of(Path(), "t.Dockerfile"), **facts)
     write(**{name: FILES.get(name, "").replace(old, new)})
     assert Path(name).read_text() != FILES.get(name) or "\r" in new
     check_project(built, ".", "p:cpu")
@@ -198,6 +199,7 @@ def test_a_comment_or_another_tools_setting_is_no_change(name, old, new):
         ("pyproject.toml", "['a']", "['a', 'z']", "pyproject.toml"),
         ("pyproject.toml", "['a']", "['a']\nscripts.go = 'p:go'", "pyproject.toml"),
         ("uv.lock", "1", "2", "uv.lock"),
+        ("t.Dockerfile", "=a", "=b", "t.Dockerfile"),
         ("more.txt", "d", "d==2", "more.txt"),
         ("requirements-dev.txt", "pytest", "pytest<8", "requirements-dev.txt"),
         ("wheels/c.whl", "c", "rebuilt", "wheels/c.whl"),

@@ -83,7 +83,7 @@ def _render_all(check: bool) -> int:
         try:
             statuses.append(_render_again(name, words[2:], check, root))
         except (TflaunchError, click.ClickException) as error:
-            say(f"error: {name}: {error}")
+            say(f"error: {name}: {error}\n  If you have no use for {name}, delete it.")
             statuses.append(error.status if isinstance(error, TflaunchError) else UsageError.status)
     return max(statuses)
 
@@ -104,8 +104,7 @@ def _render_again(name: str, words: list[str], check: bool, root: Path) -> int:
         say(f"{name} is out of date; to renew it, {RENDER_AGAIN}")
         return 1
     _write(name, text)
-    for line in (f"wrote {name}", *notices):
-        say(line)
+    say("\n  ".join([f"wrote {name}", *notices]))
     return 0
 
 

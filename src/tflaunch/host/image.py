@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import sys
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 # In the launcher's own environment, so that a tflaunch which the user installs in the image is not misled by it.
-BUILT_FILE = Path(sys.prefix, "tflaunch-image.json")
+BUILT_FILE = Path(__file__).resolve().parents[2] / "tflaunch-image.json"
 # Set by `run --image`, which can ask the engine.
-IMAGE_ID_VARIABLE = "TFLAUNCH_IMAGE_ID"
+IMAGE_VARIABLE, IMAGE_ID_VARIABLE = "TFLAUNCH_IMAGE", "TFLAUNCH_IMAGE_ID"
 
 
 class Built(Struct, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ from tflaunch.host.leases import HeldLease
 from tflaunch.inside import start
 from tflaunch.inside.compat.tensorflow import has_looked_for_devices
 from tflaunch.launch.acquire import acquire
-from tflaunch.launch.current import load_current
+from tflaunch.launch.current import enter_project, load_current
 from tflaunch.launch.environment import handoff_for, worker_variables
 from tflaunch.launch.job import announce
 from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
@@ -43,6 +43,7 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
         raise UsageError(
             f"configure() was called too late: {reason}", "restart the kernel, and call configure() in the first cell"
         )
+    enter_project(loaded, None)
     environ = dict(os.environ)
     cluster = find_cluster(loaded, environ)
     if spec.workers.count > 1 and not cluster:

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tflaunch.host.image import IMAGE_ID_VARIABLE
+from tflaunch.host.image import IMAGE_ID_VARIABLE, IMAGE_VARIABLE
 from tflaunch.host.leases import inherited_tokens, lease_folder
 from tflaunch.jobs import own
 from tflaunch.launch.acquire import acquire
@@ -22,6 +22,7 @@ from tflaunch.launch.container_settings import (
     identity_for,
     mounts_for,
     ports_and_shared_memory,
+    project_of,
     resolve_path,
     resolve_spec_paths,
     secrets_for,
@@ -35,6 +36,7 @@ from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.messages import say
+from tflaunch.protocol.project import PROJECT_VARIABLE
 from tflaunch.render.workload import Workload, spec_text
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.model import Gpus, Spec
@@ -62,9 +64,9 @@ def run_in_image(image: str, loaded: LoadedSpec, target: Target, *, quiet: bool,
         client = connect()
         config = ensure_image(client, image)
         built_by_init = OWN_ENTRYPOINT in (config.get("Entrypoint") or ())
-        if built_by_init:
-            mounts = with_project(mounts, target)
-        environment = secrets | {IMAGE_ID_VARIABLE: client.api.inspect_image(image)["Id"]}
+        environment = secrets | {IMAGE_VARIABLE: image, IMAGE_ID_VARIABLE: client.api.inspect_image(image)["Id"]}
+        if built_by_init and (project := project_of(job, target)):
+            mounts, environment[PROJECT_VARIABLE] = with_project(mounts, project), project
         settings = {"image": image, "mounts": mounts, "environment": environment} | identity_for(job, client)
         if target.python is None and (built_by_init or has_tflaunch(client, settings)):
             words = list(target.arguments) or own_command(image, config.get("Cmd") or [])

@@ -121,14 +121,17 @@ def with_mount(mounts: list[Any], path: str) -> list[Any]:
     return [*(mount for mount in mounts if mount["Target"] != path), Mount(path, path, type="bind")]
 
 
-def with_project(mounts: list[Any], target: Target) -> list[Any]:
-    """`mounts`, with the whole of the project that the job is in: at its own path, and over the image's copy."""
-    script = [os.path.dirname(target.script)] if target.script and target.script.exists() else []
-    if not (project := find_project(*script, os.getcwd())):
-        return mounts
+def project_of(job: Workload, target: Target) -> str | None:
+    """The project that the script, the spec, the working folder or else an argument lies in."""
+    paths = [target.script, job.loaded.source, os.getcwd(), *target.arguments]
+    return find_project(*(str(path) for path in paths if path and os.path.exists(path)))
+
+
+def with_project(mounts: list[Any], project: str) -> list[Any]:
+    """`mounts`, with the whole project: at its own path, and over the image's copy."""
     by_path = {Path(mount["Target"]): mount for mount in mounts}
     if not any(map(Path(project).is_relative_to, by_path)):
-        by_path[Path(project)] = Mount(project, project, type="bind", read_only=True)
+        by_path[Path(project)] = Mount(project, project, type="bind")
     by_path.setdefault(Path(APP), Mount(APP, project, type="bind"))
     _make_mount_points(by_path)
     return list(by_path.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tflaunch.host.image import this_image
+from tflaunch.host.image import IMAGE_VARIABLE, this_image
 from tflaunch.protocol.project import APP, PROJECT_VARIABLE, find_project
 from tflaunch.spec.load import LoadedSpec, SpecOptions, load_spec
 
@@ -25,8 +25,9 @@ def enter_project(loaded: LoadedSpec, script: Path | None) -> None:
         return
     from tflaunch.scaffold.built import check_project
 
-    files = [path for path in (script, loaded.source) if path and os.path.isfile(path)]
-    found = find_project(*map(os.path.dirname, files), os.getcwd()) or (os.getcwd() if loaded.rendered else None)
+    paths = [str(path) for path in (script, loaded.source, os.getcwd()) if path and os.path.exists(path)]
+    found = find_project(*paths) or (os.getcwd() if loaded.rendered else None)
     if project := found or os.environ.get(PROJECT_VARIABLE):
         os.environ[PROJECT_VARIABLE] = project
-    check_project(built, project or APP, loaded.spec.deploy.image if "deploy.image" in loaded.places else "IMAGE")
+    named = loaded.spec.deploy.image if "deploy.image" in loaded.places else "IMAGE"
+    check_project(built, project or APP, os.environ.get(IMAGE_VARIABLE, named))

@@ -13,9 +13,9 @@ VENDORED = ".tflaunch"
 PROJECT_VARIABLE = "TFLAUNCH_PROJECT"
 
 
-def find_project(*folders: str, mark: str = VENDORED) -> str | None:
-    """The nearest folder with that mark, at or above the first of these folders, or else a later one."""
-    for folder in map(os.path.abspath, folders):
+def find_project(*paths: str, mark: str = VENDORED) -> str | None:
+    """The nearest folder with that mark, at or above the first of these paths, or else a later one."""
+    for folder in map(os.path.abspath, paths):
         while folder != "/":
             if os.path.exists(os.path.join(folder, mark)):
                 return folder

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tflaunch.host.image import IMAGE_ID_VARIABLE, this_image
+from tflaunch.host.image import IMAGE_ID_VARIABLE, IMAGE_VARIABLE, this_image
 from tflaunch.host.model import Host
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.files import atomic_write
@@ -178,7 +178,7 @@ class Recorder:
 
     def _image(self) -> Image | None:
         built, engines = this_image(), self._environ.get(IMAGE_ID_VARIABLE)
-        name = self._loaded.spec.deploy.image if self._loaded.rendered else None
+        name = self._loaded.spec.deploy.image if self._loaded.rendered else self._environ.get(IMAGE_VARIABLE)
         return Image(name, engines, built.content_id if built else None) if built or engines or name else None
 
     def _as_of(self, record: RunRecord, seconds: float) -> RunRecord:

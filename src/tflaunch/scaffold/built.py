@@ -18,9 +18,12 @@ from tflaunch.spec.load import DEFAULT_NAME
 ARCHIVES = ("*.whl", "*.tar.gz", "*.zip")
 
 
-def digests_of(root: Path) -> dict[str, str]:
+def digests_of(root: Path, dockerfile: str = "") -> dict[str, str]:
     """All that decides the image's packages, by the name of its file or key."""
-    return {name: hashlib.sha256(content).hexdigest() for name, content in _contents(root)}
+    contents = dict(_contents(root))
+    if (root / dockerfile).is_file():
+        contents[dockerfile] = without_comments(read_text(root, Path(dockerfile))).encode()
+    return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
 def _contents(root: Path) -> Iterator[tuple[str, bytes]]:
@@ -44,11 +47,14 @@ def check_project(built: Built, project: str, image: str) -> None:
     # A folder of bare code, mounted over /app, says nothing about dependencies.
     if built.digests is None or not (Path(project, VENDORED).is_dir() or find_declared(Path(project)).texts):
         return
-    now = digests_of(Path(project))
+    now = digests_of(Path(project), built.dockerfile if built.dockerfile in built.digests else "")
     if changed := sorted(name for name in now | built.digests if now.get(name) != built.digests.get(name)):
         file = "" if built.dockerfile == "Dockerfile" else f" -f {built.dockerfile}"
         target = "" if built.target == "gpu" else f" --target {built.target}"
-        fix = f"build it again: add --build to `docker compose up`, or run `docker build{file}{target} -t {image} .`"
+        fix = (
+            f"run `docker build{file}{target} -t {image} .` in the project's folder, and push the image if this job "
+            "pulls it; under Compose, add --build"
+        )
         if unseen := [name for name in changed if name not in built.digests]:
             fix += f". If that doesn't help, add the line `!{unseen[0]}` to the build's .dockerignore"
         raise SpecError(f"the image was built before a change to {', '.join(changed)}", fix)

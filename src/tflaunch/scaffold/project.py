@@ -31,6 +31,7 @@ from tflaunch.scaffold.build_context import (
 )
 from tflaunch.scaffold.declared import check_not_for_conda, find_declared
 from tflaunch.scaffold.dockerfile import PROJECT, dockerfile
+from tflaunch.scaffold.extras import table
 from tflaunch.scaffold.requirement_files import MAIN_FILE
 from tflaunch.scaffold.script import USUAL_SCRIPTS, find_command, only_defines
 from tflaunch.scaffold.system_needs import COMPILER, OPENGL, system_needs
@@ -91,6 +92,11 @@ class Project:
         kept = ", and keeps its Python, TensorFlow and CUDA" if self.base.is_theirs else ""
         for notice in (f"the image starts from {self.base.image}{kept}", *self.declared.notices):
             say(notice)
+        if self._leaves_packages_to_setuptools():
+            say(
+                "setuptools will take k8s/ and outputs/ for packages when you run `pip install -e .` here; "
+                "name yours under [tool.setuptools] in pyproject.toml. The image's build is not affected"
+            )
         for name, packages in self.system_needs.items():
             advice = "add these to" if self._unlisted(packages) else "listed under"
             say(f"{name} needs {' and '.join(packages)}: {advice} deploy.system_packages in {DEFAULT_NAME}")
@@ -102,6 +108,13 @@ class Project:
             )
         if not self._lacks_script():
             say(f"the job runs `{shlex.join(self.command).removeprefix('-- ')}`; deploy.command changes that")
+
+    def _leaves_packages_to_setuptools(self) -> bool:
+        found = self.declared
+        backend = table(found.pyproject, "build-system").get("build-backend", "setuptools")
+        is_installed = "build-system" in found.pyproject or found.commands
+        says_where = table(found.pyproject, "tool", "setuptools") or (self.folder / "src").is_dir() or found.is_dynamic
+        return bool(is_installed and "setuptools" in backend and not says_where)
 
     def _obstacle(self, let_in: set[Path]) -> str | None:
         """What would make the build or the job fail."""
@@ -172,7 +185,10 @@ class Project:
         command = [os.path.join(APP, first) if first.endswith(".py") else first, *rest]
         layout = PROJECT | {"name": self.dockerfile, "ignore_file": self.ignore_file}
         self._add(self.dockerfile, dockerfile(command, self.base.image, self.base.is_theirs, layout))
-        self._add(self.ignore_file, ignore_file(self.folder, [*self._needed(), *read_by_build(self.declared)]))
+        self._add(
+            self.ignore_file,
+            ignore_file(self.folder, [Path(self.dockerfile), *self._needed(), *read_by_build(self.declared)]),
+        )
         for name in ("launcher.lock", "install.py", "entrypoint.py"):
             self._add(f"{VENDORED}/{name}", (TEMPLATE / name).read_bytes())
         if not any((self.folder / VENDORED).glob("tflaunch-*.whl")):

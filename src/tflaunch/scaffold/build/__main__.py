@@ -91,7 +91,7 @@ def record(dockerfile: str, *flags: str) -> None:
         content_id=content.hexdigest(),
         dockerfile=dockerfile,
         target="gpu" if os.environ.get("TFLAUNCH_REQUIRE_GPU") else "cpu",
-        digests=None if "--for-any-project" in flags else digests_of(Path(APP)),
+        digests=None if "--for-any-project" in flags else digests_of(Path(APP), dockerfile),
         bound_to_app=facts["bound_to_app"],
     )
     BUILT_FILE.write_bytes(msgspec.json.encode(built))
