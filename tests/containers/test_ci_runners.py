@@ -33,7 +33,8 @@ def test_actionlint_accepts_our_workflows_and_rendered_ones(actionlint, cpu):
 def on_github(box, text, *, with_gpus=True):
     """Through act, in a workspace that belongs to the runner's own user."""
     need("act")
-    workflow = text.replace("/run/lock:", f"{box.locks}:")
+    # Without its header, so that `render --all` leaves this copy alone.
+    workflow = text.partition("\n")[2].replace("/run/lock:", f"{box.locks}:")
     box.machine.write("gpu.yaml", workflow if with_gpus else workflow.replace("--gpus all", ""))
     box.machine.write("../upload/action.yml", UPLOAD)
     run("chown", "-R", RUNNER, box.dir)
