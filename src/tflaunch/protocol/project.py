@@ -16,7 +16,7 @@ PROJECT_VARIABLE = "TFLAUNCH_PROJECT"
 def find_project(*paths: str, mark: str = VENDORED) -> str | None:
     """The nearest folder with that mark, at or above the first of these paths, or else a later one."""
     for folder in map(os.path.abspath, paths):
-        while folder != "/":
+        while folder != os.path.dirname(folder):
             if os.path.exists(os.path.join(folder, mark)):
                 return folder
             folder = os.path.dirname(folder)
