@@ -32,7 +32,7 @@ def render(
     job = Workload(loaded, Path(os.path.abspath(folder)), options)
     notice_if_not_installed(job)
     body = RENDERERS[target](job, **dict.fromkeys(flags, True))
-    spec = os.path.relpath(loaded.source, folder) if loaded.source and os.path.isfile(loaded.source) else None
+    spec = os.path.relpath(loaded.file, folder) if loaded.file else None
     given = [("spec", None if spec == DEFAULT_NAME else spec), ("profile", loaded.profile), ("gpus", options.gpus)]
     given += [("set", setting) for setting in options.settings]
     words = ["tflaunch", "render", target, *(["-o", path.name] if path else []), *(f"--{flag}" for flag in flags)]

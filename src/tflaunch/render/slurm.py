@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import posixpath
 import shlex
-from pathlib import Path
 
 from tflaunch.protocol.errors import SpecError, TryLater
 from tflaunch.protocol.handoff import PLAN_VARIABLE
@@ -138,10 +137,9 @@ def _check_without_image(job: Workload) -> None:
 
 def _enter_project(job: Workload) -> list[str]:
     """Slurm runs a copy of this file where sbatch was run. The path is relative, so that the project can move."""
-    source = job.loaded.source
-    if not source or not os.path.isfile(source):
+    if not (file := job.loaded.file):
         return []
-    spec, way = Path(source).name, os.path.relpath(job.host_path("."), job.folder)
+    spec, way = file.name, os.path.relpath(job.host_path("."), job.folder)
     is_here = f"[[ -e {quoted(f'./{spec}')} ]]"
     lines = ["# Paths start at the spec's folder."]
     if way != ".":
@@ -160,9 +158,9 @@ def _variables(job: Workload) -> list[str]:
         "# The spec as it was rendered, so that an edit changes no job that waits or resumes.",
         f"export TFLAUNCH_SPEC_YAML={shlex.quote(job.spec_text())}",
     ]
-    if job.loaded.source and os.path.isfile(job.loaded.source):
-        name = Path(job.loaded.source).name
-        lines.append(CHECK_THE_SPEC.format(spec=quoted(name), pointer=shlex.quote(job.pointer_text("slurm", name, ()))))
+    if file := job.loaded.file:
+        pointer = shlex.quote(job.pointer_text("slurm", file.name, ()))
+        lines.append(CHECK_THE_SPEC.format(spec=quoted(file.name), pointer=pointer))
     return lines
 
 

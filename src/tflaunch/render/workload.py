@@ -103,9 +103,9 @@ class Workload:
 
     def spec_within(self, folder: Path) -> str | None:
         """The path of the spec's file from that folder, if it lies there."""
-        if not (self.loaded.source and os.path.isfile(self.loaded.source)):
+        if not (file := self.loaded.file):
             return None
-        spec, folder = Path(self.loaded.source).resolve(), folder.resolve()
+        spec, folder = file.resolve(), folder.resolve()
         return str(spec.relative_to(folder)) if spec.is_relative_to(folder) else None
 
     def pointer_text(self, target: str, path: str, granted: Sequence[str], write: Writer = to_yaml) -> str:
@@ -219,9 +219,8 @@ class Workload:
 
     def host_path(self, path: str) -> Path:
         """A relative path in a spec starts at the spec's own folder."""
-        source = self.loaded.source
-        base = Path(source).parent if source and os.path.isfile(source) else Path()
-        return Path(expand_path(path, base))
+        file = self.loaded.file
+        return Path(expand_path(path, file.parent if file else Path()))
 
     def host_volumes(self, *, named: bool = False, expanded: bool = False) -> list[Volume]:
         """The volumes to mount, without claims for outputs and the cache, which have a place of their own.

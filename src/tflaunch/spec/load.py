@@ -54,6 +54,11 @@ class LoadedSpec(Struct, frozen=True):
     # Set in a container whose rendered file points to the spec's own.
     rendered: Rendered | None = None
 
+    @property
+    def file(self) -> Path | None:
+        """None where the spec came from a variable, a pipe or nowhere."""
+        return Path(self.source) if self.source and os.path.isfile(self.source) else None
+
     def where(self, key: str) -> str:
         """`file:line: key`, to start a message about that key."""
         return f"{self.places[key]}: {key}" if key in self.places else key

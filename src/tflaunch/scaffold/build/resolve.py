@@ -116,13 +116,13 @@ class Resolver:
             # This lock cannot be told from a stale one where the project's list is computed.
             if found.is_dynamic and locks.tool_of(found) == "pylock.toml":
                 sources.append(str(found.package))
-        elif found.package:
-            sources += [str(found.package), *locks.options_for(found, optional)]
-        elif optional:
+        else:
+            if found.package:
+                sources.append(str(found.package))
             sources += locks.options_for(found, optional)
         held = [f"{name}=={pin['version']}" for name, pin in locked.items() if _is_release(pin)]
         if version := self.installed.get("tensorflow"):
-            held = [*(line for line in held if not line.startswith(tuple(f"{name}=" for name in BUILDS)))]
+            held = [line for line in held if line.partition("==")[0] not in BUILDS]
             held.append(f"tensorflow=={version}")
         held.append(f"tensorflow>={dotted(TENSORFLOW.oldest)}")
 

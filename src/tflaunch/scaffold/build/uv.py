@@ -35,8 +35,8 @@ class Uv:
         self.python, self.root, self.scratch = python, root, scratch
         self.variables: dict[str, str] = {}
         self.version, self.installed = json.loads(self.run(python, "-c", QUESTION))
-        self.minor = self.version.rpartition(".")[0]
-        self.markers: dict[str, Any] = {**default_environment(), "python_version": self.minor}
+        minor = self.version.rpartition(".")[0]
+        self.markers: dict[str, Any] = {**default_environment(), "python_version": minor}
         self.markers |= dict.fromkeys(("python_full_version", "implementation_version"), self.version)
 
     def run(self, *command: str | Path, fix: str = "") -> str:
