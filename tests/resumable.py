@@ -4,7 +4,10 @@ import argparse
 import hashlib
 import json
 import os
+import posix
+import shlex
 import signal
+import sys
 import time
 
 import keras
@@ -18,7 +21,8 @@ parser.add_argument("--die-in-save", type=int, help="be killed while writing thi
 parser.add_argument("--stop-at", help="signal the last worker at this step, such as `second 1 2`")
 parser.add_argument("--signal", default="SIGTERM")
 parser.add_argument("--status", type=int, default=0)
-args = parser.parse_args()
+# From the copy that tflaunch does not watch, so that a run with another way of stopping is the same job.
+args = parser.parse_args(sys.argv[1:] + shlex.split(posix.environ.get(b"STOPPING", b"").decode()))
 cluster = json.loads(os.environ.get("TF_CONFIG", "{}"))
 workers = cluster.get("cluster", {}).get("worker", ["alone"])
 
@@ -64,8 +68,6 @@ class Progress(keras.callbacks.Callback):
 
 
 class Rates(keras.callbacks.Callback):
-    """Apart from Progress, which gets no saved state when --stop-at changes."""
-
     def __init__(self):
         super().__init__()
         self.rates = rates

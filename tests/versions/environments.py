@@ -41,9 +41,11 @@ ENVIRONMENTS = {
     "2.17": Environment("3.12", "2.17.1", "3.5.0", ("tf-keras==2.17.0",)),
     "2.18-conda": Environment("3.12", "2.18.0", "3.13.2", ("tensorflow-base=*=cpu*",), from_conda=True),
     "2.19": Environment("3.11", "2.19.1", "3.10.0"),
+    "2.20": Environment("3.13", "2.20.0", "3.11.3", ("numpy<2.5",)),
+    "2.22": Environment("3.14", "2.22.0", "3.15.1", ("numpy<2.5",)),
 }
 # The other releases of Keras 3. Each is put in front of that environment's own.
-OTHER_KERAS = ("3.6.0", "3.7.0", "3.8.0", "3.9.2", "3.11.3", "3.12.4", "3.14.1", "3.15.1")
+OTHER_KERAS = ("3.6.0", "3.7.0", "3.8.0", "3.9.2", "3.12.4", "3.14.1")
 UNDER_OTHER_KERAS = "2.19"
 OVERLAYS = {f"keras-{each}": [f"keras=={each}"] for each in OTHER_KERAS} | {"jax": ["jax", "jaxlib"]}
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from tflaunch.launch.target import Target
-from tflaunch.spec.load import SpecOptions
+from tflaunch.spec.load import LoadedSpec, SpecOptions
 
 python_option = click.option(
     "--python",
@@ -77,3 +78,13 @@ def spec_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def print_json(value: Any) -> None:
     """What --json prints. It is always UTF-8, which paths and variables need not be."""
     click.echo(json.dumps(msgspec.to_builtins(value), indent=2, ensure_ascii=False).encode(errors="replace"))
+
+
+def with_choice(loaded: LoadedSpec, *, resume: bool, fresh: bool) -> LoadedSpec:
+    """Apply --resume or --fresh, which take the place of checkpoint.on_change."""
+    if resume and fresh:
+        raise click.UsageError("Choose one of --fresh and --resume.")
+    if not (resume or fresh):
+        return loaded
+    checkpoint = replace(loaded.spec.checkpoint, on_change="fresh" if fresh else "resume")
+    return replace(loaded, spec=replace(loaded.spec, checkpoint=checkpoint), fresh=fresh)

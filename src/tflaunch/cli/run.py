@@ -5,7 +5,7 @@ import os
 import click
 from msgspec.structs import replace
 
-from tflaunch.cli.options import TargetCommand, job_options, python_option, spec_options
+from tflaunch.cli.options import TargetCommand, job_options, python_option, spec_options, with_choice
 from tflaunch.jobs import own
 from tflaunch.launch.current import enter_project, load_current
 from tflaunch.launch.folders import with_variables_expanded
@@ -29,6 +29,8 @@ TRIAL_VARIABLE = "TFLAUNCH_TRIAL"
 @click.option(
     "--trial", metavar="N", envvar=TRIAL_VARIABLE, help="Run only this trial of the spec's sweep. The first is 0."
 )
+@click.option("--resume", is_flag=True, help="Use the checkpoints although the job has changed.")
+@click.option("--fresh", is_flag=True, help="Set the job's checkpoints aside, and start again.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
 def command(
     options: SpecOptions,
@@ -39,6 +41,8 @@ def command(
     expect: str | None,
     trace: str | None,
     trial: str | None,
+    resume: bool,
+    fresh: bool,
     quiet: bool,
     target: Target,
 ) -> int:
@@ -54,7 +58,10 @@ def command(
     if detach and target.arguments[:1] == ("-",):
         raise click.UsageError("A detached job has no standard input to read the script from.")
     loaded = with_variables_expanded(load_current(options, target.script), os.environ)
+    loaded = with_choice(loaded, resume=resume, fresh=fresh)
     spec = loaded.spec
+    if (resume or fresh) and not spec.checkpoint.dir:
+        raise click.UsageError("--resume and --fresh are about checkpoints, and the spec has no checkpoint.dir.")
     record = replace(spec.report, dir=report or spec.report.dir, expect=expect or spec.report.expect)
     loaded = replace(loaded, spec=replace(spec, report=record))
     if spec.sweep.over and not target.arguments:

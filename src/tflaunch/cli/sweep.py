@@ -6,7 +6,7 @@ import signal
 import click
 from msgspec.structs import replace
 
-from tflaunch.cli.options import TargetCommand, job_options, print_json, python_option, spec_options
+from tflaunch.cli.options import TargetCommand, job_options, print_json, python_option, spec_options, with_choice
 from tflaunch.jobs import own
 from tflaunch.launch.current import enter_project, load_current
 from tflaunch.launch.folders import with_variables_expanded
@@ -28,10 +28,8 @@ EXTRA_GRACE_S = 10.0
 @python_option
 @job_options
 @click.option("--report", metavar="DIR", help="The folder for logs and results. By default sweeps/NAME.")
-@click.option("--fresh", is_flag=True, help="Delete the earlier results, and run every trial.")
-@click.option(
-    "--resume", is_flag=True, help="Keep the earlier results, although the command, spec or code has changed."
-)
+@click.option("--fresh", is_flag=True, help="Set the earlier results aside, and run every trial.")
+@click.option("--resume", is_flag=True, help="Keep the earlier results, although the job has changed.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @click.option("--csv", "csv", is_flag=True, help="Print the results as CSV.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings, errors and the results.")
@@ -54,9 +52,10 @@ def command(
     \b
         tflaunch sweep --over lr=0.1,0.01 train.py --lr {lr}
     """
-    if (fresh and resume) or (as_json and csv):
-        raise click.UsageError(f"Choose one of {'--fresh and --resume' if fresh and resume else '--json and --csv'}.")
+    if as_json and csv:
+        raise click.UsageError("Choose one of --json and --csv.")
     loaded = with_variables_expanded(load_current(replace(options, over=over), target.script), os.environ)
+    loaded = with_choice(loaded, resume=resume, fresh=fresh)
     enter_project(loaded, target.script)
     spec = loaded.spec
     target = replace(target, arguments=target.arguments or spec.deploy.command)
@@ -71,7 +70,7 @@ def command(
     loaded = replace(loaded, spec=replace(spec, sweep=sweep, report=replace(spec.report, dir=folder)))
 
     def run() -> int:
-        results, status = run_sweep(loaded, target, fresh=fresh, resume=resume, quiet=quiet)
+        results, status = run_sweep(loaded, target, quiet=quiet)
         if as_json:
             print_json(results)
         elif csv:

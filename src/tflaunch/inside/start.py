@@ -40,10 +40,10 @@ def adopt(plan: Handoff, job: Job = JOB) -> None:
         visibility.guard(job)
         nvidia_smi.watch(job)
         leases.pass_to_children(job)
-        if plan.inputs_log:
-            from tflaunch.inside.runtime import inputs
+        if plan.fingerprint_log or plan.trial_log:
+            from tflaunch.inside.watch import hooks
 
-            inputs.watch(plan.inputs_log, plan.checkpoint_dir)
+            hooks.watch(job)
     visibility.adopt_inherited(job)
     seeds.install(job)
     job.imports.around("tensorflow", _prepare_for_tensorflow, job)

@@ -30,8 +30,8 @@ class OwnJob:
         self.entry: Entry | None = None
         # A job with a name or a log keeps its launcher, which records the status.
         self.is_named = False
-        # Set for a trial: where to list the files that it reads, and that it waits for GPUs however long that takes.
-        self.inputs_log: str | None = None
+        # Set for a trial: where its fingerprint goes, and that it waits for GPUs however long that takes.
+        self.trial_log: str | None = None
         self.waits_for_ever = False
         # Waits between two looks at the queue. A sweep cuts that short when one of its trials has ended.
         self.pause: Callable[[float], object] = time.sleep

@@ -5,91 +5,168 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from tflaunch.launch.earlier_runs import with_lineage
+from tflaunch.launch.fingerprint import first_entries, header_for, new_salt
+from tflaunch.launch.target import Target
+from tflaunch.protocol import ledger
 from tflaunch.protocol.errors import SpecError, TryLater
 from tflaunch.protocol.files import lock
+from tflaunch.protocol.fingerprint import Header, Log
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.ledger import CHECKPOINTS, DONE_SUFFIX, STOP_MARK
 from tflaunch.protocol.messages import say
-from tflaunch.spec.model import Spec
+from tflaunch.spec.load import LoadedSpec
 
 # A job that was just killed takes a moment to let go.
 LOCK_PATIENCE_S = 3.0
-
-
-def with_saving(handoff: Handoff, spec: Spec, folder: str | None, ledger: str) -> Handoff:
-    handoff = handoff._replace(checkpoint_dir=folder, fit_ledger=ledger, grace_s=spec.deploy.grace)
-    if every := spec.checkpoint.every:
-        return handoff._replace(
-            save_every_steps=every.steps or None, save_every_s=None if every.steps else every.seconds
-        )
-    return handoff
+USED = ".used"
 
 
 class CheckpointFolder:
-    """Each run has a ledger here: a hidden folder in which its fits claim the names of their checkpoints."""
+    """protocol/ledger.py describes what is in it."""
 
-    def __init__(self, path: str, where: str) -> None:
+    def __init__(self, path: str, loaded: LoadedSpec, target: Target, environ: Mapping[str, str]) -> None:
         self.path = Path(path)
-        self.where = where
+        self.where = loaded.where("checkpoint.dir")
+        self._loaded, self._target, self._environ = loaded, target, environ
 
     def open(self, run: int) -> int:
-        """Take the folder for this job until it exits, as only the chief does. Returns the seed of its first run."""
-        try:
+        """Take the folder for this job until it exits, as only the chief does. Returns the job's seed."""
+        with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder, yet work.
                 if not lock(os.open(self.path, os.O_RDONLY), patience_s=LOCK_PATIENCE_S):
                     raise TryLater(
                         f"{self.where}: another job is using {self.path}", "give each job its own checkpoint.dir"
                     )
-            for ledger in self.path.glob(".run-*"):
-                shutil.rmtree(ledger, ignore_errors=True)
+            for earlier in self.path.glob(".run-*"):
+                shutil.rmtree(earlier, ignore_errors=True)
             for partial in self.path.glob(".fit-*.partial"):
                 partial.unlink()
-            (self.path / f".run-{run}").mkdir()
-            # The seed is in the file's name, so that writing it is atomic.
-            earlier = [int(path.suffix[1:]) for path in self.path.glob("seed.*") if path.suffix[1:].isdecimal()]
-            seed = min(earlier, default=run)
-            (self.path / f"seed.{seed}").touch()
-        except OSError as error:
-            raise SpecError(f"{self.where}: cannot write to {self.path}: {error.strerror}") from None
-        self._seed = seed
-        return seed
+            self._header = self._begin(run)
+            self._ledger(run).mkdir()
+            self._create_log(run, 0, self._header)
+        return self._header.seed
 
-    def ledger(self, run: int) -> str:
-        ledger = self.path / f".run-{run}"
-        if not ledger.is_dir():
+    def hand_over(self, handoff: Handoff, run: int) -> Handoff:
+        """For a worker whose rank is known."""
+        spec, log = self._loaded.spec, ledger.log_path(self.path, run, handoff.rank)
+        if not self._ledger(run).is_dir():
             raise SpecError(
                 f"{self.where}: {self.path} is not the folder that the chief writes to",
                 "put it on storage that all of the workers share",
             )
-        return str(ledger)
+        if handoff.rank:
+            with self._writing():
+                chiefs = Log(ledger.log_path(self.path, run, 0)).header
+                own = header_for(spec, self._target, self._environ, chiefs.salt)
+                self._create_log(run, handoff.rank, chiefs._replace(folder=own.folder, root=own.root))
+        every = spec.checkpoint.every
+        return handoff._replace(
+            checkpoint_dir=str(self.path),
+            fit_ledger=str(self._ledger(run)),
+            fingerprint_log=str(log),
+            on_change=spec.checkpoint.on_change,
+            grace_s=spec.deploy.grace,
+            save_every_steps=every.steps if every and every.steps else None,
+            save_every_s=every.seconds if every and not every.steps else None,
+        )
 
     def mark_stopping(self, run: int) -> None:
         with contextlib.suppress(OSError):
-            (self.path / f".run-{run}" / STOP_MARK).touch()
+            (self._ledger(run) / STOP_MARK).touch()
 
     def trainers(self, run: int) -> set[int]:
         """The processes that are in a fit, and so may be saving."""
         claims = []
-        for claim in (self.path / f".run-{run}").glob(CHECKPOINTS):
+        for claim in self._ledger(run).glob(CHECKPOINTS):
             with contextlib.suppress(OSError):
                 claims.append(claim.read_text())
         return {int(pid) for pid in claims if pid.isdecimal()}
 
     def clear(self, run: int) -> None:
-        """Remove the checkpoints that this run has finished with. An unfinished fit needs the earlier ones too."""
+        """After a success: remove the checkpoints that this run has finished with, and what it set aside."""
         with contextlib.suppress(OSError):
-            ledger = self.path / f".run-{run}"
-            done = {mark.stem for mark in ledger.glob(CHECKPOINTS + DONE_SUFFIX)}
-            unfinished = sorted({claim.name for claim in ledger.glob(CHECKPOINTS)} - done)
-            for name in () if unfinished else done:
-                (self.path / name).unlink(missing_ok=True)
-            shutil.rmtree(ledger)
-            if not any(self.path.glob(CHECKPOINTS)):
-                (self.path / f"seed.{self._seed}").unlink()
-            elif unfinished:
+            done = {mark.stem for mark in self._ledger(run).glob(CHECKPOINTS + DONE_SUFFIX)}
+            unfinished = {claim.name for claim in self._ledger(run).glob(CHECKPOINTS)} - done
+            shutil.rmtree(self._ledger(run))
+            if unfinished and self._stored():  # An unfinished fit needs the earlier ones too.
                 say(
                     f"warning: the checkpoints in {self.path} are kept, because {len(unfinished)} fit(s) did not finish"
                 )
+                return
+            for name in done:
+                (self.path / name).unlink(missing_ok=True)
+            shutil.rmtree(ledger.aside_folder(self.path, self._header), ignore_errors=True)
+            self._end_job()
+
+    def _begin(self, run: int) -> Header:
+        spec, runs = self._loaded.spec, self._runs_of_unfinished_jobs()
+        resume = spec.checkpoint.on_change == "resume"
+        header = header_for(spec, self._target, self._environ, runs[0].header.salt if runs else new_salt())
+        kept_by_older = [path for path in self._older_seeds() if resume or path.suffix != USED]
+        seed = min((int(path.name.split(".")[1]) for path in kept_by_older), default=run)
+        header = with_lineage(header._replace(seed=seed), self._target.arguments, runs, self._environ, resume=resume)
+        # A scheduler's restart repeats the flag too.
+        if not self._loaded.fresh or header.is_restart:
+            return header
+        stored, places = self._stored(), set()
+        for name, owner in ledger.owners(runs).items():
+            if name in stored and owner.log.header.job == header.job:
+                places.add(ledger.set_aside(self.path / name, owner, header))
+        for place in sorted(places):
+            say(f"this job's checkpoints are kept in {place} until it succeeds")
+        return header._replace(seed=run)
+
+    def _runs_of_unfinished_jobs(self) -> list[Log]:
+        """The logs of other jobs are removed."""
+        runs, stored = ledger.read_runs(self.path), self._stored()
+        jobs = {owner.log.header.job for name, owner in ledger.owners(runs).items() if name in stored}
+        for log in runs:
+            if log.header.job not in jobs:
+                _remove(log)
+        return [log for log in runs if log.header.job in jobs]
+
+    def _end_job(self) -> None:
+        """A checkpoint that the job did not use is kept, but its seed goes to no later run."""
+        runs, stored = ledger.read_runs(self.path), self._stored()
+        owners = {name: owner.log for name, owner in ledger.owners(runs).items() if name in stored}
+        for log in (log for log in runs if log.header.job == self._header.job):
+            if log not in owners.values():
+                _remove(log)
+            elif not log.named(ledger.ENDED):
+                log.add((ledger.ENDED, "", None))
+        for path in self._older_seeds():
+            if not stored - owners.keys():
+                path.unlink()
+            elif path.suffix != USED:
+                path.rename(f"{path}{USED}")
+
+    def _older_seeds(self) -> list[Path]:
+        """Up to 0.2.0, the folder had one seed for any job, in a file's name."""
+        return [path for path in self.path.glob("seed.*") if path.name.split(".")[1].isdecimal()]
+
+    def _create_log(self, run: int, rank: int, header: Header) -> None:
+        entries = first_entries(header, self._loaded.spec, self._target, self._environ)
+        Log.create(ledger.log_path(self.path, run, rank), header, entries)
+
+    def _stored(self) -> set[str]:
+        return {path.name for path in self.path.glob(CHECKPOINTS)}
+
+    def _ledger(self, run: int) -> Path:
+        return self.path / f".run-{run}"
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SpecError(f"{self.where}: cannot write to {self.path}: {error.strerror}") from None
+
+
+def _remove(log: Log) -> None:
+    for path in ledger.workers_logs(log.path):
+        path.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from tflaunch.launch.acquire import acquire
 from tflaunch.launch.current import enter_project, load_current
 from tflaunch.launch.environment import handoff_for, worker_variables
 from tflaunch.launch.job import announce
-from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
+from tflaunch.launch.meeting import meet, new_run, with_rank, with_seed
 from tflaunch.plan.cluster import find_cluster
 from tflaunch.plan.model import Plan
 from tflaunch.protocol import cuda
@@ -56,7 +56,7 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
         handoff = handoff.within(outer).checked_for(outer)._replace(progress_dir=outer.progress_dir)
     else:
         _, run = meet(cluster, handoff, new_run())
-        handoff = with_rank_and_seed(handoff, cluster, run.seed)
+        handoff = with_seed(with_rank(handoff, cluster), run.seed)
     announce(plan, loaded, quiet=handoff.quiet)
     if not outer and (spec.checkpoint.dir or spec.report.dir or spec.report.expect):
         say("warning: `checkpoint` and `report` need `tflaunch run`, and do nothing here")

@@ -70,7 +70,8 @@ def run_in_image(image: str, loaded: LoadedSpec, target: Target, *, quiet: bool,
         settings = {"image": image, "mounts": mounts, "environment": environment} | identity_for(job, client)
         if target.python is None and (built_by_init or has_tflaunch(client, settings)):
             words = list(target.arguments) or own_command(image, config.get("Cmd") or [])
-            options = [*["--quiet"] * quiet, *(["--trace", trace] if trace else [])]
+            flags = [flag for flag, is_given in (("--quiet", quiet), ("--fresh", loaded.fresh)) if is_given]
+            options = [*flags, *(["--trace", trace] if trace else [])]
             return _run_with_its_tflaunch(client, job, settings, options, words, quiet)
         if built_by_init:
             config["Entrypoint"] = None

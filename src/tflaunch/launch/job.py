@@ -82,7 +82,7 @@ def prepare_start(
         handoff_for(spec, plan, worker)._replace(quiet=quiet, trace_dir=trace_dir, expected_versions=unchecked)
         for worker in range(plan.local_workers)
     ]
-    handoffs = [handoff._replace(inputs_log=own.current.inputs_log) for handoff in handoffs]
+    handoffs = [handoff._replace(trial_log=own.current.trial_log) for handoff in handoffs]
     if own.current.entry:  # The other workers would report the same.
         handoffs[0] = handoffs[0]._replace(progress_dir=str(own.current.entry.progress))
     return grant._replace(plan=applied), handoffs

@@ -34,9 +34,13 @@ def meet(cluster: Cluster | None, handoff: Handoff, run: Run) -> tuple[Peers | N
     return peers, Run(*peers.exchange(run)[0])
 
 
-def with_rank_and_seed(handoff: Handoff, cluster: Cluster | None, seed: int) -> Handoff:
-    """Workers share the seed only if they train together. A single process gets it if it may be resumed."""
+def with_rank(handoff: Handoff, cluster: Cluster | None) -> Handoff:
     if cluster and cluster.peers[1:] and not handoff.peers:
-        handoff = handoff._replace(peers=cluster.peers, rank=cluster.rank)
+        return handoff._replace(peers=cluster.peers, rank=cluster.rank)
+    return handoff
+
+
+def with_seed(handoff: Handoff, seed: int) -> Handoff:
+    """Workers share the seed only if they train together. A single process gets it if it may be resumed."""
     shares_seed = handoff.strategy == "multi_worker" or (handoff.checkpoint_dir and not handoff.peers)
     return handoff._replace(shared_seed=seed) if shares_seed and handoff.shared_seed is None else handoff

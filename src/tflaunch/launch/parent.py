@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 
 from tflaunch.jobs import own
 from tflaunch.launch.acquire import Grant
-from tflaunch.launch.checkpoints import CheckpointFolder, with_saving
+from tflaunch.launch.checkpoints import CheckpointFolder
 from tflaunch.launch.environment import worker_variables
-from tflaunch.launch.meeting import meet, new_run, with_rank_and_seed
+from tflaunch.launch.meeting import meet, new_run, with_rank, with_seed
 from tflaunch.launch.signals import SignalRelay, take_default_action
 from tflaunch.launch.supervisor import Saving, Supervisor, shell_status
 from tflaunch.launch.target import Target
@@ -45,7 +45,7 @@ def run_as_parent(
     with contextlib.ExitStack() as stack:
         checkpoints = None
         if (folder := spec.checkpoint.dir and expand_path(spec.checkpoint.dir)) and not first.fit_ledger:
-            checkpoints = CheckpointFolder(folder, loaded.where("checkpoint.dir"))
+            checkpoints = CheckpointFolder(folder, loaded, target, environ)
         run = new_run()
         if checkpoints and rank == 0:
             run = run._replace(seed=checkpoints.open(run.number))
@@ -60,9 +60,8 @@ def run_as_parent(
 
         environments = []
         for handoff, cluster in zip(handoffs, clusters, strict=True):
-            if checkpoints:
-                handoff = with_saving(handoff, spec, folder, checkpoints.ledger(run.number))
-            handoff = with_rank_and_seed(handoff, cluster, run.seed)._replace(versions_log=versions_log)
+            handoff = with_rank(handoff, cluster)._replace(versions_log=versions_log)
+            handoff = with_seed(checkpoints.hand_over(handoff, run.number) if checkpoints else handoff, run.seed)
             environments.append(environ | worker_variables(plan, handoff, cluster, grant.lease, environ))
 
         recorder = None

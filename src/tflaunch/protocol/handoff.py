@@ -46,14 +46,17 @@ class Handoff(NamedTuple):
     raises: bool = False
     checkpoint_dir: Optional[str] = None
     fit_ledger: Optional[str] = None
+    on_change: str = "stop"
     # How often to save besides at each epoch's end, and how long a signalled job may take to reach a save.
     save_every_s: Optional[float] = None
     save_every_steps: Optional[int] = None
     grace_s: float = 60.0
     trace_dir: Optional[str] = None
-    # See progress.py and inputs.py.
+    # See progress.py.
     progress_dir: Optional[str] = None
-    inputs_log: Optional[str] = None
+    # Where the job's fingerprint goes: for its checkpoints, and for the sweep that it is a trial of.
+    fingerprint_log: Optional[str] = None
+    trial_log: Optional[str] = None
     # The workers that train together, the chief first. Empty outside a cluster.
     peers: Tuple[str, ...] = ()
     rank: int = 0
@@ -65,14 +68,14 @@ class Handoff(NamedTuple):
 
     def within(self, outer: "Handoff") -> "Handoff":
         """This plan as part of the job that `outer` began: in the same cluster, and with the same checkpoints."""
-        shared = ("peers", "rank", "shared_seed", "checkpoint_dir", "fit_ledger")
-        saving = ("save_every_s", "save_every_steps", "grace_s")
+        shared = ("peers", "rank", "shared_seed", "checkpoint_dir", "fit_ledger", "fingerprint_log")
+        saving = ("on_change", "save_every_s", "save_every_steps", "grace_s")
         return self._replace(**{key: getattr(outer, key) for key in (*shared, *saving)})
 
     def checked_for(self, outer: "Handoff") -> "Handoff":
         """This plan, still listing versions and inputs for the `--report`, `--expect` or sweep around it."""
         expected = {**(outer.expected_versions or {}), **(self.expected_versions or {})}
-        logs = self._replace(versions_log=outer.versions_log, inputs_log=self.inputs_log or outer.inputs_log)
+        logs = self._replace(versions_log=outer.versions_log, trial_log=self.trial_log or outer.trial_log)
         return logs._replace(expected_versions=expected or None)
 
     def encode(self) -> str:

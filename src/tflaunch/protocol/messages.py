@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterable
 
 from tflaunch.protocol.errors import TflaunchError
 
@@ -32,6 +33,11 @@ def report_error(error: TflaunchError, stream: int = 2) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(things: Iterable[object], most: int = 5) -> str:
+    names = list(map(str, things))
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def dotted(version: tuple[int, ...]) -> str:

@@ -63,6 +63,9 @@ def _container(job: Workload, gpus: dict[str, int], claimed: bool) -> Document:
         env.append({"name": "TFLAUNCH_WORKERS", "value": ",".join(f"{n}.{deploy.name}" for n in job.worker_names())})
     if job.workers > 1 or (job.spec.checkpoint.dir and deploy.kind == "job"):
         env.append({"name": KUBERNETES_JOB_VARIABLE, "value": "1"})
+    if job.spec.checkpoint.dir and deploy.kind == "job":
+        uid = {"fieldPath": "metadata.labels['controller-uid']"}
+        env.append({"name": "TFLAUNCH_SUBMISSION", "valueFrom": {"fieldRef": uid}})
     if job.spec.sweep.size:
         index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
         env.append({"name": "TFLAUNCH_TRIAL", "valueFrom": {"fieldRef": index}})

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Struct
 
 from tflaunch.spec.document import Node
-from tflaunch.spec.kinds import DURATION, PATH, Kind, Refused, whole_number, word_of
+from tflaunch.spec.kinds import DURATION, PATH, Kind, Refused, choice, whole_number, word_of
 from tflaunch.spec.section import Section
 
 URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]*://")
@@ -51,3 +51,6 @@ class Checkpoint(Section, frozen=True):
         None
     )
     every: Annotated[Interval | None, INTERVAL, "How often to save, in addition to the end of each epoch."] = None
+    on_change: Annotated[
+        str, choice("stop", "resume", "fresh"), "What to do with saved work if the job has changed since."
+    ] = "stop"

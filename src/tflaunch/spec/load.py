@@ -53,6 +53,8 @@ class LoadedSpec(Struct, frozen=True):
     trial: Trial | None = None
     # Set in a container whose rendered file points to the spec's own.
     rendered: Rendered | None = None
+    # Whether --fresh was given.
+    fresh: bool = False
 
     @property
     def file(self) -> Path | None:

@@ -3,181 +3,219 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from tflaunch.launch.fingerprint import header_for, new_salt
+from tflaunch.launch.target import Target
 from tflaunch.protocol.errors import SpecError, TryLater
-from tflaunch.protocol.files import atomic_write, lock
+from tflaunch.protocol.files import atomic_write, expand_path, lock
+from tflaunch.protocol.fingerprint import Change, Entry, Log
 from tflaunch.protocol.ledger import CHECKPOINTS
-from tflaunch.protocol.messages import counted
+from tflaunch.protocol.messages import counted, listed, say
+from tflaunch.protocol.reuse import Action, Earlier, decide
 from tflaunch.report.results import Result
-from tflaunch.spec.sweep import Sweep, Trial
-from tflaunch.sweep import inputs
+from tflaunch.spec.load import LoadedSpec
+from tflaunch.spec.section import as_document
+from tflaunch.spec.sweep import Trial
+from tflaunch.sweep.changes import FINGERPRINT, Trials
+from tflaunch.sweep.identity import INPUTS_OF_1, Identity, entries_of_1, read_identity
 
-T = TypeVar("T")
-LOG, INPUTS, RESULT = "log", "inputs.jsonl", "result.json"
-TRIAL_FILES = (RESULT, LOG, INPUTS, "run.json", "report.html")
-WORKING_FOLDER = "the working folder"
+LOG, RESULT, IDENTITY, SET_ASIDE = "log", "result.json", "sweep.json", "set-aside"
+TRIAL_FILES = (RESULT, LOG, FINGERPRINT, INPUTS_OF_1, "run.json", "report.html")
 RESULTS_JSON, RESULTS_CSV, PAGE = "results.json", "results.csv", "sweep.html"
 # The trials of a sweep that was just killed take a moment to let go.
 LOCK_PATIENCE_S = 3.0
 START_AGAIN = (
-    "repeat the command with one of these, before the script's name\n    --fresh       deletes those results and "
+    "repeat the command with one of these, before the script's name\n    --fresh       sets those results aside, and "
     "runs every trial again\n    --report DIR  leaves them, and puts this sweep in another folder"
 )
 
 
-class Identity(Struct, frozen=True, kw_only=True):
-    """sweep.json"""
-
-    version: Literal[1] = 1
-    id: Annotated[str, Meta(pattern="^[0-9a-f]{8}$")]
-    over: list[tuple[str, tuple[str, ...]]]
-    # Of the command, the spec and so on, by what a message calls them. They may hold secrets.
-    hashes: dict[str, str]
-    checkpoint_dir: str | None
-
-
 class SweepFolder:
-    def __init__(self, path: Path, sweep: Sweep, parts: Mapping[str, Any], checkpoint_dir: str | None) -> None:
-        """`parts` are what makes it the same sweep, beside its values and its code."""
-        self.path = path
-        self.sweep = sweep
-        hashes = {
-            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
-        }
-        self.identity = Identity(
-            id=os.urandom(4).hex(), over=list(sweep.over.items()), hashes=hashes, checkpoint_dir=checkpoint_dir
-        )
-        self._checkpoint_dir, self._working_folder = checkpoint_dir, hashes[WORKING_FOLDER]
-        self.results = [Result(trial=number, values=sweep.trial(number).values) for number in range(sweep.size)]
+    def __init__(self, loaded: LoadedSpec, target: Target, environ: Mapping[str, str], search: Sequence[str]) -> None:
+        """`search` is the import path of the trials' Python, where that is known."""
+        self._loaded, self._target, self._environ, self._search = loaded, target, environ, search
+        spec = loaded.spec
+        self.path, self.sweep = Path(expand_path(spec.report.dir or "")), spec.sweep
+        self._checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
+        self._become(os.urandom(4).hex(), new_salt())
+        self.results = [
+            Result(trial=number, values=spec.sweep.trial(number).values) for number in range(spec.sweep.size)
+        ]
 
     def of(self, trial: int) -> Path:
         return self.path / Trial(trial, {}).folder
 
     @property
     def checkpoints(self) -> Path | None:
-        return _checkpoints_of(self.identity)
+        """With the sweep's id in the name, a new sweep never finds an old one's checkpoints."""
+        return Path(self._checkpoint_dir, f"sweep-{self.identity.id}") if self._checkpoint_dir else None
 
     def has_checkpoint(self, trial: int) -> bool:
         return bool(self.checkpoints and any((self.checkpoints / self.of(trial).name).glob(CHECKPOINTS)))
 
-    def open(self, *, fresh: bool, resume: bool) -> None:
+    def environ_of(self, trial: int) -> dict[str, str]:
+        fill = self.sweep.trial(trial).fill if trial < self.sweep.size else str
+        return {**self._environ, **{name: fill(value) for name, value in self._loaded.spec.env.items()}}
+
+    def open(self) -> None:
         """Take the folder until this process and its trials have ended, and read the results that still count."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder, yet work.
             if not lock(os.open(self.path, os.O_RDONLY), patience_s=LOCK_PATIENCE_S):
                 raise TryLater(f"another sweep is using {self.path}", "stop it, or give this one its own --report DIR")
-        earlier = _read(self.path / "sweep.json", Identity)
-        if earlier and not fresh:
-            self._go_on_from(earlier, resume)
-        elif fresh:
-            self._delete(earlier)
-        elif (self.path / "sweep.json").exists():
-            raise SpecError(f"{self.path / 'sweep.json'} is damaged, or from a later tflaunch", START_AGAIN)
+        earlier, is_upgraded = read_identity(self.path / IDENTITY, self.identity, self._as_version_1())
+        if self._loaded.fresh:
+            self._set_aside(earlier)
+        elif earlier:
+            self._go_on_from(earlier, is_upgraded)
+        elif (self.path / IDENTITY).exists():
+            raise SpecError(f"{self.path / IDENTITY} is damaged, or from a later tflaunch", START_AGAIN)
         elif found := self._files_it_would_replace():
             raise SpecError(f"{os.path.relpath(self.path)} has {listed(found)}, which no sweep wrote", START_AGAIN)
-        write_json(self.path / "sweep.json", self.identity)
+        write_json(self.path / IDENTITY, self.identity)
 
     def save(self, result: Result) -> None:
         self.results[result.trial] = result
         write_json(self.of(result.trial) / RESULT, result)
 
-    def remove_empty_checkpoint_folders(self) -> None:
+    def tidy(self) -> None:
+        """Remove the empty folders of checkpoints and, once every trial has succeeded, what was set aside."""
         for folder in [*self.checkpoints.glob("trial-*"), self.checkpoints] if self.checkpoints else []:
             with contextlib.suppress(OSError):
                 folder.rmdir()
+        if all(result.state == "succeeded" for result in self.results):
+            for aside in self.path.glob(f"{SET_ASIDE}/*"):
+                earlier, _ = read_identity(aside / IDENTITY, self.identity, self._as_version_1())
+                if earlier and self._checkpoint_dir and not self._belongs_to_original(earlier):
+                    shutil.rmtree(Path(self._checkpoint_dir, f"sweep-{earlier.id}"), ignore_errors=True)
+            shutil.rmtree(self.path / SET_ASIDE, ignore_errors=True)
 
-    def changed_files(self) -> dict[int, list[str]]:
-        return inputs.changed_files({each.trial: self.of(each.trial) / INPUTS for each in self.results})
+    def changes(self) -> dict[int, list[Change]]:
+        """For each trial that has any."""
+        begun = [result.trial for result in self.results if result.state != "not started"]
+        trials = self._trials(begun)
+        return {trial: changes for trial in begun if (changes := trials.changes(trial))}
+
+    def _become(self, id: str, salt: str) -> None:
+        self.header = header_for(self._loaded.spec, self._target, self._environ, salt)
+        over, given = list(self.sweep.over.items()), self.header.given
+        self.identity = Identity(
+            id=id, over=over, salt=salt, given=given, place=str(self.path), checkpoint_dir=self._checkpoint_dir
+        )
+
+    def _as_version_1(self) -> dict[str, Any]:
+        spec = replace(self._loaded.spec, checkpoint=replace(self._loaded.spec.checkpoint, on_change="stop"))
+        kept = {key: value for key, value in as_document(spec).items() if key not in ("sweep", "report", "deploy")}
+        return {"the command": self._target.arguments, "the spec": kept, "the working folder": os.getcwd()}
+
+    def _trials(self, numbers: Iterable[int]) -> Trials:
+        entries: dict[int, list[Entry]] = {}
+        for trial in numbers:
+            log = Log.open(self.of(trial) / FINGERPRINT)
+            entries[trial] = log.entries if log else entries_of_1(self.of(trial), self.header)
+        return Trials(self.header, self._search, entries, {trial: self.environ_of(trial) for trial in entries})
 
     def _files_it_would_replace(self) -> list[str]:
-        patterns = RESULTS_JSON, RESULTS_CSV, PAGE, f"trial-*/{RESULT}", f"trial-*/{LOG}"
+        patterns = RESULTS_JSON, RESULTS_CSV, PAGE, f"trial-*/{RESULT}", f"trial-*/{LOG}", SET_ASIDE
         return sorted(str(path.relative_to(self.path)) for pattern in patterns for path in self.path.glob(pattern))
 
-    def _go_on_from(self, earlier: Identity, resume: bool) -> None:
-        now, self.identity = self.identity, earlier
-        found = (_read(path, Result) for path in self.path.glob(f"trial-*/{RESULT}"))
-        # A sweep that was killed has left its trials as running.
-        stored = {
-            each.trial: replace(each, state="stopped") if each.state == "running" else each for each in found if each
-        }
-        kept = {trial for trial, each in stored.items() if each.state == "succeeded" or self.has_checkpoint(trial)}
-        files = inputs.changed_files({trial: self.of(trial) / INPUTS for trial in stored})
-        parts = [name for name, digest in now.hashes.items() if earlier.hashes.get(name) != digest]
-        paths = sorted({os.path.relpath(path) for each in files.values() for path in each})
-        changes = [*["the values"] * (earlier.over != now.over), *parts, *paths]
-        if changes and all(each.state == "failed" for each in stored.values()) and not kept:
-            self._delete(earlier)
-            self.identity = now
-            return
+    def _belongs_to_original(self, earlier: Identity) -> bool:
+        """Whether this folder is a copy, and those checkpoints lie where the original looks for its own."""
+        is_copy = earlier.place != str(self.path) and (not earlier.place or Path(earlier.place, IDENTITY).exists())
+        return is_copy and earlier.checkpoint_dir == self._checkpoint_dir
+
+    def _go_on_from(self, earlier: Identity, is_upgraded: bool) -> None:
+        new_id = self.identity.id
+        self._become(new_id if earlier.place and self._belongs_to_original(earlier) else earlier.id, earlier.salt)
+        stored = self._stored_results()
+        kept = [trial for trial, each in stored.items() if each.state == "succeeded" or self.has_checkpoint(trial)]
+        trials, on_change = self._trials(stored), self._loaded.spec.checkpoint.on_change
+        given = trials.present.given_changes(earlier.given)
+        changes = {trial: [*given, *trials.changes(trial)] for trial in kept}
+        values = [Change("given", "values")] if earlier.over != self.identity.over else []
+        is_finished = len(stored) == self.sweep.size and all(each.state == "succeeded" for each in stored.values())
+        whole = Earlier(
+            [*values, *dict.fromkeys(c for each in changes.values() for c in each)],
+            is_finished,
+            is_upgraded=is_upgraded,
+        )
         moved = [trial for trial in kept if not self._still_fits(stored[trial])]
-        if changes and (moved or not resume):
-            raise SpecError(
-                f"{os.path.relpath(self.path)} has {counted(len(stored), 'trial')} "
-                f"from before a change to {listed(changes)}",
-                f"{START_AGAIN}\n"
-                + (
-                    f"  --resume cannot keep them, as trial {min(moved)} would have other values; "
-                    "trials keep their numbers if you add values at the end of the first list"
-                    if moved
-                    else "    --resume      keeps them, marks those that are outdated, and runs the rest"
-                ),
-            )
-        for result in stored.values():
+        action = decide(whole, on_change) if kept else Action.RESUME
+        if action is Action.SET_ASIDE:
+            self._set_aside(earlier)
+            self._become(new_id, earlier.salt)
+            return
+        if action is Action.ASK or moved:
+            raise self._refusal(len(stored), whole, moved)
+        for trial, result in stored.items():
+            work = Earlier(is_finished=result.state == "succeeded", is_opaque=trials.is_opaque(trial))
             if not self._still_fits(result):
-                self._delete_trial(self.of(result.trial))
-            elif result.trial in kept and (parts or result.trial in files):
+                self._move_trial(self.of(trial), None)
+            elif decide(work, on_change) is Action.TRAIN:
+                say(f"warning: trial {trial} runs again, as its input cannot be looked into; --resume would keep it")
+            elif changes.get(trial):
                 self.save(replace(result, outdated=True))
+                trials.accept(trial, self.of(trial))
             else:
-                self.results[result.trial] = result
-        for trial in (trial for trial in files if self.of(trial).exists()):
-            inputs.accept_changes(self.of(trial) / INPUTS)
-        self.identity = replace(now, id=earlier.id)
+                self.results[trial] = result
+
+    def _refusal(self, count: int, earlier: Earlier, moved: list[int]) -> SpecError:
+        cause = "an earlier tflaunch, which did not note all that they read"
+        if earlier.changes:
+            cause = f"before a change to {listed(sorted(map(str, earlier.changes)))}"
+        choice = "    --resume      keeps them, marks those that are outdated, and runs the rest"
+        if moved:
+            choice = (
+                f"  --resume cannot keep them, as trial {min(moved)} would have other values; "
+                "trials keep their numbers if you add values at the end of the first list"
+            )
+        return SpecError(
+            f"{os.path.relpath(self.path)} has {counted(count, 'trial')} from {cause}", f"{START_AGAIN}\n{choice}"
+        )
+
+    def _stored_results(self) -> dict[int, Result]:
+        stored = {}
+        for path in self.path.glob(f"trial-*/{RESULT}"):
+            with contextlib.suppress(OSError, ValueError):
+                result = msgspec.convert(json.loads(path.read_bytes()), Result)
+                # A sweep that was killed has left its trials as running.
+                stored[result.trial] = replace(result, state="stopped") if result.state == "running" else result
+        return dict(sorted(stored.items()))
 
     def _still_fits(self, result: Result) -> bool:
         return 0 <= result.trial < len(self.results) and self.results[result.trial].values == result.values
 
-    def _delete(self, earlier: Identity | None) -> None:
+    def _set_aside(self, earlier: Identity | None) -> None:
+        """Into a folder that can serve as a sweep's. Its checkpoints stay where they are."""
+        aside = self.path / SET_ASIDE / (earlier.id if earlier else self.identity.id)
         for folder in filter(Path.is_dir, list(self.path.glob("trial-*"))):
-            self._delete_trial(folder)
-        # In a copy of a project, the path that `earlier` holds leads to the original's checkpoints.
-        checkpoints = earlier and _checkpoints_of(replace(earlier, checkpoint_dir=self._checkpoint_dir))
-        if earlier and checkpoints:
-            is_copy = earlier.hashes.get(WORKING_FOLDER) != self._working_folder
-            if not is_copy or checkpoints.resolve().is_relative_to(Path.cwd()):
-                shutil.rmtree(checkpoints, ignore_errors=True)
+            self._move_trial(folder, aside / folder.name)
+        for name in (RESULTS_JSON, RESULTS_CSV, PAGE, IDENTITY):
+            _move(self.path / name, aside)
+        if aside.exists():
+            say(f"the earlier results are kept in {os.path.relpath(aside)} until every trial has succeeded")
 
-    def _delete_trial(self, folder: Path) -> None:
-        """Only tflaunch's own files."""
+    def _move_trial(self, folder: Path, to: Path | None) -> None:
+        """Only tflaunch's own files. With nowhere to go, they are deleted."""
         for name in TRIAL_FILES:
-            (folder / name).unlink(missing_ok=True)
+            _move(folder / name, to) if to else (folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             folder.rmdir()
 
 
-def _checkpoints_of(identity: Identity) -> Path | None:
-    """With the sweep's id in the name, a new sweep never finds an old one's checkpoints."""
-    return Path(identity.checkpoint_dir, f"sweep-{identity.id}") if identity.checkpoint_dir else None
-
-
-def listed(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
-
-
-def _read(path: Path, kind: type[T]) -> T | None:
-    with contextlib.suppress(OSError, ValueError):
-        return msgspec.convert(json.loads(path.read_bytes()), kind)
-    return None
+def _move(path: Path, folder: Path) -> None:
+    if path.exists():
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        path.rename(folder / path.name)
 
 
 def write_json(path: Path, value: object) -> None:

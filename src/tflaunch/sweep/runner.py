@@ -18,12 +18,14 @@ from tflaunch.launch.signals import END_SIGNALS
 from tflaunch.launch.supervisor import shell_status
 from tflaunch.launch.target import Target
 from tflaunch.launch.trial import for_trial
+from tflaunch.protocol.fingerprint import Log
 from tflaunch.protocol.messages import counted
 from tflaunch.report.progress import read_latest
 from tflaunch.report.results import State
 from tflaunch.spec.load import LoadedSpec
+from tflaunch.sweep.changes import FINGERPRINT, note_variables
 from tflaunch.sweep.display import Display, Started
-from tflaunch.sweep.folder import INPUTS, LOG, SweepFolder
+from tflaunch.sweep.folder import LOG, SweepFolder
 from tflaunch.sweep.trial_process import Pipe, start_trial
 
 # Without `parallel`, a small memory.limit would start thousands.
@@ -88,8 +90,8 @@ class Runner:
         folder.mkdir(0o700, exist_ok=True)
         (folder / LOG).touch(0o600)
         resumes = self._folder.has_checkpoint(number)
-        if not resumes:
-            (folder / INPUTS).unlink(missing_ok=True)
+        earlier = Log.open(folder / FINGERPRINT) if resumes else None
+        Log.create(folder / FINGERPRINT, self._folder.header, earlier.entries if earlier else ())
         entry = own.new_entry(f"{self._name}.{number}", "", target.arguments, spec.deploy.grace)
         entry.log = os.fsencode(folder / LOG)
         started = Started(number, entry, folder / LOG, (folder / LOG).stat().st_size, resumes)
@@ -130,6 +132,7 @@ class Runner:
                 self._display.could_not_start(trial)
             return
         state: State = "stopped" if was_stopped else "failed" if status else "succeeded"
+        note_variables(self._folder.of(trial.number), self._folder.environ_of(trial.number))
         before = self._folder.results[trial.number]
         seconds = round(before.seconds + time.monotonic() - trial.since, 2)
         latest = read_latest(trial.entry.progress)

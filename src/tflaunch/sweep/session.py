@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -17,49 +16,41 @@ from tflaunch.launch.job_python import JobPython
 from tflaunch.launch.target import Target
 from tflaunch.launch.trial import for_trial
 from tflaunch.protocol.errors import TflaunchError
-from tflaunch.protocol.files import atomic_write, expand_path
-from tflaunch.protocol.messages import counted, say
-from tflaunch.protocol.software import decisive
+from tflaunch.protocol.files import atomic_write
+from tflaunch.protocol.messages import counted, listed, say
 from tflaunch.report.model import FitRecord
 from tflaunch.report.recorder import read_record
 from tflaunch.report.redact import Redactor
 from tflaunch.report.results import Result, as_csv, tally
 from tflaunch.report.sweep_page import sweep_page
 from tflaunch.spec.load import LoadedSpec
-from tflaunch.spec.section import as_document
 from tflaunch.sweep.display import Display
-from tflaunch.sweep.folder import PAGE, RESULTS_CSV, RESULTS_JSON, WORKING_FOLDER, SweepFolder, listed, write_json
+from tflaunch.sweep.folder import PAGE, RESULTS_CSV, RESULTS_JSON, SweepFolder, write_json
 from tflaunch.sweep.packing import for_sharing
 from tflaunch.sweep.runner import Runner
 
 
-def run_sweep(
-    loaded: LoadedSpec, target: Target, *, fresh: bool, resume: bool, quiet: bool
-) -> tuple[list[Result], int]:
+def run_sweep(loaded: LoadedSpec, target: Target, *, quiet: bool) -> tuple[list[Result], int]:
     """The results and the status. `loaded` has a report.dir, which is the sweep's folder."""
     spec, entry = loaded.spec, own.current.entry
     assert spec.report.dir and entry
     python = _check_commands(loaded, target)
     check_writable(loaded)
     shared = for_sharing(loaded, python)
-    checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
-    folder = SweepFolder(
-        Path(expand_path(spec.report.dir)), spec.sweep, _sameness(loaded, target, python), checkpoint_dir
-    )
+    folder = SweepFolder(loaded, target, python.environ, python.interpreter.path if python.interpreter else ())
     write_results = functools.partial(_write_results, folder, loaded, target)
     try:
-        folder.open(fresh=fresh, resume=resume)
+        folder.open()
         if not quiet:
             say(_opening(folder, entry.name))
         write_results()
         checkpoints = replace(spec.checkpoint, dir=folder.checkpoints and str(folder.checkpoints))
-        shared = replace(shared, spec=replace(shared.spec, checkpoint=checkpoints))
+        shared = replace(shared, spec=replace(shared.spec, checkpoint=checkpoints), fresh=False)
         with contextlib.closing(Display(folder, quiet=quiet)) as display:
             runner = Runner(entry.name, shared, target, folder, display, write_results)
             runner.run()
-        _warn_of_edits(folder)
-        folder.remove_empty_checkpoint_folders()
-        results = write_results()
+        folder.tidy()
+        results = write_results(_warn_of_edits(folder))
     except OSError as error:
         raise TflaunchError(f"the sweep cannot continue: {error}", "run it again when that is fixed") from None
     if not quiet:
@@ -81,18 +72,6 @@ def _check_commands(loaded: LoadedSpec, target: Target) -> JobPython:
     for words in dict.fromkeys(tuple(map(sweep.trial(number).fill, program)) for number in range(sweep.size)):
         replace(python.target, arguments=words).executable(python.environ | first_spec.spec.env)
     return python
-
-
-def _sameness(loaded: LoadedSpec, target: Target, python: JobPython) -> dict[str, Any]:
-    spec = {key: value for key, value in as_document(loaded.spec).items() if key not in ("sweep", "report", "deploy")}
-    versions = {name: version for name, version in decisive(python.versions() or {}).items() if name != "tflaunch"}
-    return {
-        "the command": target.arguments,
-        "the spec": spec,
-        WORKING_FOLDER: os.getcwd(),
-        "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
-        "the Python environment": [python.interpreter and python.interpreter.prefix, versions],
-    }
 
 
 def _opening(folder: SweepFolder, name: str) -> str:
@@ -117,21 +96,23 @@ def _closing(folder: SweepFolder) -> str:
     return f"{tally(folder.results)}; {files}{advice}"
 
 
-def _warn_of_edits(folder: SweepFolder) -> None:
+def _warn_of_edits(folder: SweepFolder) -> set[int]:
     """Python reads a script as each trial starts, so an edit during the sweep reaches only the later trials."""
-    if changed := folder.changed_files():
-        paths = sorted({os.path.relpath(path) for each in changed.values() for path in each})
-        say(f"warning: {listed(paths)} changed during the sweep, after trial {listed(list(map(str, changed)))} started")
+    if changed := folder.changes():
+        names = sorted({str(change) for each in changed.values() for change in each})
+        say(f"warning: {listed(names)} changed during the sweep, after trial {listed(changed)} started")
+    return set(changed)
 
 
-def _write_results(folder: SweepFolder, loaded: LoadedSpec, target: Target) -> list[Result]:
+def _write_results(
+    folder: SweepFolder, loaded: LoadedSpec, target: Target, changed: Collection[int] = ()
+) -> list[Result]:
     def last_fit(trial: int) -> FitRecord | None:
         record = read_record(folder.of(trial))
         # `run --trial` writes to the same folder.
         is_of_result = record and record.metrics == folder.results[trial].metrics
         return record.fits[-1] if record and record.fits and is_of_result else None
 
-    changed = folder.changed_files()
     results = [replace(each, outdated=True) if each.trial in changed else each for each in folder.results]
     redact = Redactor({**os.environ, **loaded.spec.env})
     shown = [replace(result, values=redact.variables(result.values)) for result in results]

@@ -15,14 +15,16 @@ from tflaunch.host.processes import PR_SET_PDEATHSIG, libc
 from tflaunch.jobs import own
 from tflaunch.jobs.entries import Entry
 from tflaunch.launch import parent  # noqa: F401  Imported once here, and not by each fork.
+from tflaunch.launch.fingerprint import first_entries
 from tflaunch.launch.job import run_job
 from tflaunch.launch.signals import END_SIGNALS
-from tflaunch.launch.target import Target, find_program
+from tflaunch.launch.target import Target
 from tflaunch.protocol.errors import TflaunchError
+from tflaunch.protocol.fingerprint import Log
 from tflaunch.protocol.messages import report_error
 from tflaunch.spec.load import LoadedSpec
-from tflaunch.sweep.folder import INPUTS, LOG
-from tflaunch.sweep.inputs import log_named_files
+from tflaunch.sweep.changes import FINGERPRINT
+from tflaunch.sweep.folder import LOG
 
 
 class Pipe:
@@ -51,8 +53,8 @@ def start_trial(
     def tell_sweep(event: str) -> None:
         events.write(f"{os.getpid()} {event}")
         if event == "running":  # An edit made while it waited is part of what it runs.
-            program = None if target.is_python else find_program(target.command[0], {**os.environ, **loaded.spec.env})
-            log_named_files(folder / INPUTS, [*target.arguments, *loaded.spec.env.values(), program or ""])
+            log = Log(folder / FINGERPRINT)
+            log.add(*first_entries(log.header, loaded.spec, target, os.environ))
 
     def launch() -> int:
         # If the sweep is killed, its trials stop as they would on Ctrl-C.
@@ -61,7 +63,7 @@ def start_trial(
             return 128 + signal.SIGTERM
         own.leave_terminal(folder / LOG)
         job = own.current = own.OwnJob()
-        job.is_named, job.waits_for_ever, job.inputs_log = True, for_ever, str(folder / INPUTS)
+        job.is_named, job.waits_for_ever, job.trial_log = True, for_ever, str(folder / FINGERPRINT)
         job.listener, job.pause = tell_sweep, freed.read
         job.adopt(entry)
         signal.set_wakeup_fd(-1)

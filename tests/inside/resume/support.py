@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 
 from tests.support import ROOT, TIMEOUT
 
@@ -13,6 +14,11 @@ SAVING = ["run", "--set", "checkpoint.dir=saved"]
 def learnt(finished, status=0):
     assert finished.returncode == status, finished.stderr
     return json.loads("{" + finished.stdout.splitlines()[-1].partition("{")[2])
+
+
+def stopping(*options):
+    """The arguments for `Machine.run` that have resumable.py stop, without making it another job."""
+    return {"env": {"STOPPING": shlex.join(map(str, options))}}
 
 
 def steps(output, worker=0):

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.inside.resume.support import JOB, JOBS, SAVING, learnt, steps
+from tests.inside.resume.support import JOB, JOBS, SAVING, learnt, steps, stopping
 from tests.support import ROOT
 from tests.versions.matrix import NEWEST
 
@@ -117,7 +117,7 @@ def test_a_damaged_checkpoint_is_refused_and_kept(cpu, damage, said):
 def test_a_job_that_resumes_and_succeeds_leaves_another_jobs_finished_fit(cpu):
     assert cpu.tflaunch(*SAVING, JOB, "--units", "6", "--status", "5").returncode == 5
     theirs = stored(cpu)
-    assert cpu.tflaunch(*SAVING, JOB, "--stop-at", "second 1 2").returncode == 143
+    assert cpu.tflaunch(*SAVING, JOB, **stopping("--stop-at", "second 1 2")).returncode == 143
     assert "resuming" in cpu.tflaunch(*SAVING, JOB, check=True).stderr
     assert len(theirs) == 2
     assert stored(cpu) == theirs

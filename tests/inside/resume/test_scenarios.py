@@ -13,6 +13,8 @@ class Expected(NamedTuple):
     status: int = -signal.SIGTERM
     # The one warning of the second run, if it has any.
     warning: str = ""
+    # What it says as it exits with 78, if it does.
+    refusal: str = ""
     repeats_steps: bool = False
     is_exact: bool = True
     # The most rows that the second run may decode: those that it trains on, and two batches.
@@ -23,7 +25,7 @@ FITS_IN_CI = {
     "decoded_before_the_shuffle": Expected(decodes=18 + 16),
     "own_strategy": Expected(),
     "folds_that_load_their_best_weights_from_one_file": Expected(),
-    "callbacks_with_state": Expected(warning="Keeper.lock cannot be saved"),
+    "callbacks_with_state": Expected(),
     "handler_that_ends_the_fit_after_its_epoch": Expected(status=0),
 }
 OTHER_FITS = {
@@ -44,18 +46,20 @@ OTHER_FITS = {
     "dropout_with_a_generator": Expected(),
     "text_in_mixed_precision": Expected(),
     "older_optimizer_with_a_plateau": Expected(),
-    "callback_that_changes_a_variable_outside": Expected(warning="changes `history`"),
+    "callback_that_changes_a_variable_outside": Expected(),
     "callback_that_changes_its_sequence": Expected(),
     "callback_that_changes_a_variable_of_a_map": Expected(),
-    "callback_that_freezes_a_layer": Expected(warning="changes `Dense.trainable`", is_exact=False),
+    "callback_that_freezes_a_layer": Expected(refusal="lacks `Dense.trainable`"),
     "long_validation": Expected(),
     "in_a_thread": Expected(),
     "handler_that_exits": Expected(status=0),
     "handler_that_ends_the_fit_at_once": Expected(status=0),
-    "step_that_hangs": Expected(warning="a layer changes `calls`", repeats_steps=True),
+    "step_that_hangs": Expected(repeats_steps=True),
     "more_epochs_after_the_best_weights_were_put_back": Expected(status=0),
     "stopped_early_in_mid_epoch_and_then_another_fit": Expected(),
     "own_backup": Expected(status=1),
+    "callback_that_changes_what_the_step_has_read": Expected(refusal="lacks `scale`"),
+    "two_fits_with_start_times_in_their_callbacks": Expected(),
 }
 LOOPS = {
     "loop_over_a_dataset": Expected(),
@@ -66,9 +70,12 @@ LOOPS = {
     "loop_whose_handler_sets_a_flag": Expected(status=-signal.SIGUSR1),
     "loop_over_a_compiled_model": Expected(),
     "loop_that_draws_from_tf_random": Expected(warning="draws from tf.random", is_exact=False),
-    "finished_loop_with_state_that_cannot_be_saved": Expected(warning="cannot save `SimpleNamespace.lock`"),
-    "finished_loop_with_another_loss": Expected(warning="it differs in what it uses"),
-    "finished_loops_with_other_options": Expected(warning="it differs in what it uses"),
+    "finished_loop_with_state_that_cannot_be_saved": Expected(refusal="needs `SimpleNamespace.lock`"),
+    "loop_whose_position_is_a_time": Expected(),
+    "loop_with_a_scaler_a_large_array_and_objects": Expected(),
+    "loop_that_changes_what_its_trace_has_read": Expected(repeats_steps=True),
+    "loop_that_draws_with_a_seed": Expected(refusal="lacks `the state of tf.random"),
+    "loop_that_makes_generators_without_a_seed": Expected(),
     "loop_that_ends_with_a_break": Expected(),
     "loop_without_steps": Expected(status=0, warning="write `for step in tflaunch.steps("),
 }
@@ -76,7 +83,10 @@ LOOPS = {
 
 def compare(expected, plain, stopped, resumed):
     story = plain.said + stopped.said + resumed.said
-    assert (plain.status, stopped.status, resumed.status) == (0, expected.status, 0), story
+    assert (plain.status, stopped.status, resumed.status) == (0, expected.status, 78 if expected.refusal else 0), story
+    if expected.refusal:
+        assert expected.refusal in resumed.said
+        return
     assert (resumed.result == plain.result) == expected.is_exact, story
     if expected.repeats_steps:
         assert len(resumed.steps) < len(plain.steps), story
@@ -123,7 +133,13 @@ def test_fits_on_tf_keras(check, names):
 @pytest.mark.slow
 def test_a_hand_written_loop(check):
     names = ("loop_over_a_dataset", "loop_without_steps", "loop_that_changes_the_scripts_values")
-    names += ("loop_that_draws_from_tf_random", "finished_loops_with_other_options")
+    names += ("loop_that_draws_from_tf_random", "loop_whose_position_is_a_time")
+    names += ("loop_with_a_scaler_a_large_array_and_objects", "loop_that_changes_what_its_trace_has_read")
+    names += (
+        "loop_that_draws_with_a_seed",
+        "finished_loop_with_state_that_cannot_be_saved",
+        "loop_whose_handler_sets_a_flag",
+    )
     check("loops.py", {name: LOOPS[name] for name in names})
 
 

@@ -6,22 +6,22 @@ import time
 
 import pytest
 
-from tests.inside.resume.support import JOB, SAVING, all_steps, learnt, steps
+from tests.inside.resume.support import JOB, SAVING, all_steps, learnt, steps, stopping
 
 STATUS = {signal.SIGTERM: 143, signal.SIGUSR1: -signal.SIGUSR1, signal.SIGKILL: -signal.SIGKILL}
 
 
 @pytest.mark.versions(keras3=True, sample=True, every_keras=True, newest=False)
 def test_an_older_keras_resumes_exactly(cpu, uninterrupted):
-    assert cpu.tflaunch(*SAVING, JOB, "--stop-at", "second 1 2").returncode == 143
+    assert cpu.tflaunch(*SAVING, JOB, **stopping("--stop-at", "second 1 2")).returncode == 143
     finished = cpu.tflaunch(*SAVING, JOB)
     assert (steps(finished.stdout)[0], learnt(finished)) == ("second 1 3", uninterrupted)
 
 
 @pytest.mark.slow
 def test_sigterm_and_then_sigkill_during_a_save(cpu, uninterrupted):
-    assert cpu.tflaunch(*SAVING, JOB, "--stop-at", "second 0 2").returncode == 143
-    killed = cpu.tflaunch(*SAVING, "--set", "checkpoint.every=3 steps", JOB, "--die-in-save", "3")
+    assert cpu.tflaunch(*SAVING, JOB, **stopping("--stop-at", "second 0 2")).returncode == 143
+    killed = cpu.tflaunch(*SAVING, "--set", "checkpoint.every=3 steps", JOB, **stopping("--die-in-save", "3"))
     assert (killed.returncode, steps(killed.stdout)[0]) == (-signal.SIGKILL, "second 0 3")
     assert list(cpu.dir.glob("saved/.*.partial"))
     cpu.write("saved/notes.txt", "the user's own")
@@ -41,7 +41,7 @@ def test_all_workers_save_when_one_is_signalled_and_other_devices_can_go_on(mach
     two = ("--set", "workers=2")
     expected = learnt(machine(None).tflaunch("run", "--set", "runtime.cpu_devices=2", JOB))
     cpu = machine(None)
-    stopped = cpu.tflaunch(*SAVING, *two, JOB, "--stop-at", "second 1 2")
+    stopped = cpu.tflaunch(*SAVING, *two, JOB, **stopping("--stop-at", "second 1 2"))
     assert (stopped.returncode, "worker 1 was told to stop" in stopped.stderr) == (75, True)
     finished = cpu.tflaunch(*SAVING, "--set", "runtime.cpu_devices=2", JOB)
     assert steps(stopped.stdout) + steps(finished.stdout) == all_steps()
@@ -52,7 +52,7 @@ def test_all_workers_save_when_one_is_signalled_and_other_devices_can_go_on(mach
 @pytest.mark.parametrize("status", [0, 99])
 def test_a_fit_that_the_script_ends_on_a_schedulers_warning_has_not_finished(cpu, status):
     script = """
-        import os, signal, sys, time, keras, numpy as np
+        import os, posix, signal, sys, time, keras, numpy as np
         warned = []
         signal.signal(signal.SIGUSR1, lambda *_: warned.append(True))
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -68,11 +68,11 @@ def test_a_fit_that_the_script_ends_on_a_schedulers_warning_has_not_finished(cpu
 
         ending = keras.callbacks.LambdaCallback(on_epoch_end=end_if_warned)
         model.fit(np.ones((4, 1)), np.ones((4, 1)), epochs=4, verbose=0, callbacks=[ending])
-        sys.exit(int(sys.argv[1]))
+        sys.exit(int(posix.environ[b"STATUS"]))
     """
-    warned = cpu.tflaunch(*SAVING, cpu.write("job.py", script), status)
+    warned = cpu.tflaunch(*SAVING, cpu.write("job.py", script), env={"STATUS": status})
     assert (warned.returncode, warned.stdout.split()) == (status, ["0", "1"])
-    assert cpu.tflaunch(*SAVING, "job.py", 0).stdout.split() == ["2", "3"]
+    assert cpu.tflaunch(*SAVING, cpu.dir / "job.py", env={"STATUS": 0}).stdout.split() == ["2", "3"]
 
 
 @pytest.mark.full
@@ -81,7 +81,7 @@ def test_a_fit_that_the_script_ends_on_a_schedulers_warning_has_not_finished(cpu
 )
 def test_a_dataset_that_is_decoded_resumes_on_several_replicas(cpu, settings):
     script = """
-        import json, os, signal, keras, numpy as np, tensorflow as tf, tflaunch
+        import json, os, posix, signal, keras, numpy as np, tensorflow as tf, tflaunch
         keras.utils.set_random_seed(0)
         x = np.random.normal(size=(40, 3)).astype("float32")
         dataset = tf.data.Dataset.from_tensor_slices(x).shuffle(40).map(lambda row: (row, tf.sin(row[:1]))).batch(8)
@@ -90,7 +90,7 @@ def test_a_dataset_that_is_decoded_resumes_on_several_replicas(cpu, settings):
 
         def step(batch, logs):
             print("first", int(model.optimizer.iterations.numpy()), flush=True)
-            if model.optimizer.iterations.numpy() == int(os.environ["STOP_AT"]) and tflaunch.is_chief():
+            if model.optimizer.iterations.numpy() == int(posix.environ[b"STOP_AT"]) and tflaunch.is_chief():
                 os.kill(os.getpid(), signal.SIGTERM)
 
         watch = keras.callbacks.LambdaCallback(on_train_batch_end=step)
@@ -112,7 +112,7 @@ def check_a_stop_after_eight_steps(cpu, job, stop_at):
 @pytest.mark.parametrize("setting", ["runtime.cpu_devices=2", "workers=2"])
 def test_a_hand_written_loop_resumes_on_several_replicas(cpu, setting):
     script = """
-        import json, os, signal, keras, numpy as np, tensorflow as tf, tflaunch
+        import json, os, posix, signal, keras, numpy as np, tensorflow as tf, tflaunch
         strategy = tflaunch.strategy()
         keras.utils.set_random_seed(0)
         x = np.random.normal(size=(40, 3)).astype("float32")
@@ -131,7 +131,7 @@ def test_a_hand_written_loop_resumes_on_several_replicas(cpu, setting):
         for step in tflaunch.steps(12, model=model, optimizer=optimizer):
             train_step(next(batches))
             print("first", step, flush=True)
-            if step == int(os.environ["STOP_AT"]) and tflaunch.is_chief():
+            if step == int(posix.environ[b"STOP_AT"]) and tflaunch.is_chief():
                 os.kill(os.getpid(), signal.SIGTERM)
         print(json.dumps({"kernel": model.get_weights()[0].tolist()}))
     """
@@ -162,7 +162,9 @@ def test_stops_at_random_moments(machine, layout, stops):
     cpu, chance, next_step = machine(None), random.Random(1), 0
     for stop in range(stops):
         number = (signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1, None)[stop % 4]
-        job = cpu.start(*SAVING, *options, *arguments, *([] if number else ["--die-in-save", chance.randint(1, 3)]))
+        job = cpu.start(
+            *SAVING, *options, *arguments, **stopping(*([] if number else ["--die-in-save", chance.randint(1, 3)]))
+        )
         # Four lines are an epoch. None at all puts a kill in the start or in the replay.
         lines = [job.stdout.readline() for _ in range(chance.randrange(number != signal.SIGKILL, 10))]
         if number:

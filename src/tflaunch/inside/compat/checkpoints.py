@@ -6,7 +6,7 @@ import contextlib
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tflaunch.inside.compat import tensorflow
@@ -15,12 +15,20 @@ from tflaunch.inside.compat.target import Target
 from tflaunch.protocol.releases import release_of
 
 PYTHON_FUNCTIONS = Target("tensorflow.python.ops.script_ops:_py_funcs._funcs")
-NEW_ITERATOR = Target("tensorflow.python.data.ops.iterator_ops:OwnedIterator.__init__", parameters="self dataset")
-_SOURCE = "_tflaunch_dataset"
 _FAIL_ON_OUTSIDE_STATE = 2
 _DEEPEST_WRAPPER = 3
 # These say how fast a dataset is read, or hold TensorFlow's own bookkeeping.
-_UNCOMPARED = ("_variant", "_graph_attr", "_options", "_metadata", "_name", "_self_", "_num_parallel", "_deterministic")
+_UNCOMPARED = (
+    "_variant",
+    "_graph_attr",
+    "_options",
+    "_metadata",
+    "_name",
+    "_self_",
+    "_num_parallel",
+    "_deterministic",
+    "_tflaunch",
+)
 _PASS_THROUGH = ("PrefetchDataset", "OptionsDataset")
 _SELECTING = ("TakeDataset", "SkipDataset", "ShardDataset")
 SEED_ATTRIBUTES = ("_seed", "_seed2")
@@ -55,21 +63,11 @@ def parts_of(thing: Any) -> dict[str, object] | None:
         return {"generator": thing._generator}
     if kind == "DistributedDataset" and getattr(thing, "_original_dataset", None) is not None:
         return {"dataset": thing._original_dataset}
-    if kind == "NumpyIterator":
-        return {"iterator": thing._iterator}
-    if kind == "OwnedIterator" and vars(thing).get(_SOURCE) is not None:
-        return {"dataset": vars(thing)[_SOURCE]}
     if kind in (*_PASS_THROUGH, "CacheDataset"):
         return {"input": thing._input_dataset}
     if kind == "VariantDataset" or not isinstance(thing, sys.modules["tensorflow"].data.Dataset):
         return None
     return {name: value for name, value in vars(thing).items() if not name.startswith(_UNCOMPARED)}
-
-
-def note_source(_: object, make: Callable[[object, object], None], iterator: object, dataset: object) -> None:
-    """An iterator does not keep the dataset that it came from."""
-    make(iterator, dataset)
-    vars(iterator)[_SOURCE] = dataset
 
 
 def serialize_iterator(iterator: Any) -> bytes | None:
@@ -178,6 +176,20 @@ def given_to_compile(model: object) -> list[object]:
 def function_options(thing: object) -> dict[str, object]:
     """What a loss or metric passes to its function. `get_config` may omit these, as Keras 3.5 does Huber's delta."""
     return dict(getattr(thing, "_fn_kwargs", {}))
+
+
+def untraced_step_of(function: Any, depth: int = 0) -> Any:
+    """The `tf.function` of one batch inside Keras 3's training function, if that has no trace yet."""
+    if hasattr(type(function), "python_function"):
+        if function.python_function.__name__ == "one_step_on_data":
+            return None if function.experimental_get_tracing_count() else function
+        function = function.python_function
+    cells = getattr(function, "__closure__", None) if depth <= _DEEPEST_WRAPPER else None
+    inner = (cell.cell_contents for cell in cells or () if cell != types.CellType())
+    functions = (
+        each for each in inner if isinstance(each, types.FunctionType) or hasattr(type(each), "python_function")
+    )
+    return next(filter(None, (untraced_step_of(each, depth + 1) for each in functions)), None)
 
 
 def graphs_traced_by(thing: Any, depth: int = 0) -> Iterator[object]:

@@ -74,6 +74,22 @@ def input_of(stage: Dataset) -> Dataset:
     return stage._inputs()[0]
 
 
+def inputs_of(stage: Dataset) -> list[Dataset]:
+    return list(stage._inputs())
+
+
+def implementation_of(stage: Dataset) -> Dataset | None:
+    """The pipeline that one such as TFRecordDataset merely stands for."""
+    inner = (vars(stage).get(name) for name in ("_impl", "_dataset"))
+    return next((each for each in inner if isinstance(each, tf.data.Dataset)), None)
+
+
+def held_by(stage: Dataset) -> list[object]:
+    """Its tensors and settings."""
+    values = (value for name, value in vars(stage).items() if not name.startswith(("_self_", "_name", "_tflaunch")))
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
 def all_stages(dataset: Dataset) -> list[Dataset]:
     found, waiting = {}, [dataset]
     while waiting:

@@ -34,9 +34,15 @@ class TracedStep:
         if batch.spec is None:
             return self._function.get_concrete_function(batch.data, *more)
         if batch.spec != self._latest[0]:
-            shapes = tf.nest.map_structure(lambda part, spec: None if part is None else spec, batch.data, batch.spec)
-            self._latest = batch.spec, self._function.get_concrete_function(shapes, *more)
+            self._latest = batch.spec, self._function.get_concrete_function(shapes_for(batch), *more)
         return self._latest[1]
+
+
+def shapes_for(batch: Batch) -> Nest:
+    """What Keras would trace its step for."""
+    if batch.spec is None:
+        return batch.data
+    return tf.nest.map_structure(lambda part, spec: None if part is None else spec, batch.data, batch.spec)
 
 
 def one_device_graph(adapter: ModelAdapter, mode: Mode, batch: Batch) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,32 +17,32 @@ from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import CallbackList, Nest, Variable
 from tflaunch.inside.job import Job
 from tflaunch.inside.resume import format as checkpoint
-from tflaunch.inside.resume import position, state, version1
-from tflaunch.inside.resume.callbacks import CallbackStates
-from tflaunch.inside.resume.identity import FitIdentity
+from tflaunch.inside.resume import loops, state
+from tflaunch.inside.resume.effects import Effects
 from tflaunch.inside.resume.model_files import ModelFiles
-from tflaunch.inside.resume.side_effects import UNSAVED, CallbackEffects
 
 LARGE_BYTES = 1 << 20
 
 
 class FitState:
+    """Make this before `on_train_begin`. `inputs` are the Python objects that the input comes from."""
+
     def __init__(
-        self, job: Job, adapter: ModelAdapter, callbacks: CallbackList, identity: FitIdentity, arguments: dict[str, Any]
+        self, job: Job, adapter: ModelAdapter, callbacks: CallbackList, inputs: list[object], epochs: int
     ) -> None:
         self._job = job
         self._adapter = adapter
         self._callback_list = callbacks
-        self._identity = identity
-        identity.drawn[UNSAVED] = ""
-        self._epochs = arguments["epochs"]
-        self.callbacks = CallbackStates(job, adapter, callbacks.callbacks)
-        covered = [*self.callbacks.covered(), *state.variables_of(adapter), *state.metrics_of(adapter)]
-        inputs = [arguments["x"], arguments["validation_data"]]
-        self.effects = CallbackEffects(job, callbacks.callbacks, inputs, covered)
-        self._runs_python = any(position.is_python_stream(adapter, each) for each in inputs) or any(
-            digest.runs_python for digest in (identity.input, identity.validation)
-        )
+        self._epochs = epochs
+        self._watch = functools.partial(Effects, job, adapter, callbacks.callbacks, inputs)
+        # A resumed fit gets `on_train_begin` again, but one that is skipped needs what that has set.
+        self.effects = self._since_call = self._watch()
+        # By an event and its epoch, what that has changed in the input.
+        self._events: dict[tuple[str, int], list[dict[str, Any]]] = {}
+        self._unsaved: set[str] = set()
+        self._draws_at_start = loops.seeded_draws(job)
+        # The callbacks that differ from those of the checkpoint, and so get none of their saved state.
+        self.changed_callbacks: list[str] = []
         self._files = ModelFiles(job, adapter, callbacks.callbacks)
         # The step's variables that neither the model nor its metrics have.
         self.outside: list[Variable] = []
@@ -62,6 +63,28 @@ class FitState:
     @property
     def calls(self) -> int:
         return sum(self._steps.values()) + self._step
+
+    def note_begun(self) -> None:
+        self.effects = self._watch()
+
+    @contextlib.contextmanager
+    def in_handler(self) -> Iterator[None]:
+        with self._since_call.changes.in_handler(), self.effects.changes.in_handler():
+            yield
+
+    @contextlib.contextmanager
+    def noting(self, event: str, epoch: int = 0) -> Iterator[None]:
+        with self.effects.in_event() as entries:
+            yield
+        # So that the file does not grow with the epochs, only the latest of a list or an array is kept.
+        large = {each["place"] for each in entries if isinstance(each.get("value"), (list, dict, np.ndarray))}
+        kept = ((key, [each for each in old if each["place"] not in large]) for key, old in self._events.items())
+        self._events = {key: each for key, each in (*kept, ((event, epoch), entries)) if each}
+
+    def redo(self, event: str, epoch: int = 0) -> None:
+        if entries := self._events.get((event, epoch)):
+            with self.effects.in_event():
+                self.effects.changes.restore(entries)
 
     def add_outside(self, used: Iterable[Variable]) -> None:
         self.outside = state.without(self._adapter, used, self._variables())
@@ -95,8 +118,8 @@ class FitState:
         compat.finish_callbacks(self._callback_list)
         variables = self._variables()
         logs = tf.nest.map_structure(lambda log: log.numpy() if hasattr(log, "numpy") else log, self.logs)
+        effects = self._capture(self.effects)
         return {
-            "fit": self._identity.as_saved(),
             "epochs": self._epochs,
             "epoch": self._epoch,
             "step": self._step,
@@ -109,11 +132,12 @@ class FitState:
             "first_shapes": self.first_shapes,
             "shapes": state.shapes_of(variables),
             "variables": [variable.numpy() for variable in variables],
-            "random": state.random_state(self._adapter),
+            "random": state.random_state(self._job, self._adapter),
             "draws": dict(self.draws),
             "draws_at_end": dict(self.draws_at_end),
-            "callbacks": self.callbacks.capture(),
-            "effects": self.effects.capture(self._runs_python),
+            "effects": effects,
+            "events": dict(self._events),
+            "unsaved": sorted(self._unsaved),
             "files": self._files.capture(finished=False),
         }
 
@@ -127,15 +151,11 @@ class FitState:
                 changed[number] = snapshot.Later(variable.numpy) if np.asarray(value).nbytes > LARGE_BYTES else value
         final = {
             "variables": changed,
-            "random": state.random_state(self._adapter),
-            "callbacks": self.callbacks.capture(finished=True),
+            "random": state.random_state(self._job, self._adapter),
+            "effects": self._capture(self._since_call),
         }
-        final["effects"] = effects = self.effects.capture(self._runs_python)
-        fit = last_epoch["fit"]
-        if set(effects["unsaved"]) - set(self._identity.changed_by_callbacks):
-            fit = {**fit, "drawn": {**fit["drawn"], UNSAVED: "some"}}
-        files = self._files.capture(finished=True)
-        return {**last_epoch, "fit": fit, "finished": True, "final": final, "files": files}
+        ending = {"final": final, "unsaved": sorted(self._unsaved), "files": self._files.capture(finished=True)}
+        return {**last_epoch, "finished": True, **ending}
 
     def hold(self) -> Callable[[], None]:
         """Returns a function that undoes what validation changes. Nothing large is copied for that."""
@@ -145,51 +165,61 @@ class FitState:
         ]
         variables = state.without(self._adapter, self._variables(), trained)
         held = [(each, tf.convert_to_tensor(each)) for each in variables if np.prod(each.shape) < LARGE_BYTES // 16]
-        callbacks, random = self.callbacks.hold(), state.random_state(self._adapter)
+        random = state.random_state(self._job, self._adapter)
+        callbacks = [(each, _shallow_copy(vars(each))) for each in self._callback_list.callbacks]
 
         def undo() -> None:
             for variable, value in held:
                 variable.assign(value)
-            self.callbacks.restore(callbacks)
-            state.restore_random_state(self._adapter, random, of_input_too=True)
+            for callback, attributes in callbacks:
+                for name, (value, contents) in attributes.items():
+                    if contents is not None:
+                        value.clear()
+                        value.extend(contents) if isinstance(value, list) else value.update(contents)
+                    vars(callback)[name] = value
+            state.restore_random_state(self._job, self._adapter, random, of_input_too=True)
 
         return undo
 
     def adopt(self, saved: dict[str, Any], path: Path) -> None:
         """Take the checkpoint's position. The model must be built."""
-        if saved["version"] == 1:
-            other = checkpoint.first_difference(saved["model"], version1.describe(self._adapter))
-        else:
-            other = checkpoint.first_difference(
-                {"variables": saved["shapes"]}, {"variables": state.shapes_of(self._variables())}
-            )
-        if other:
-            checkpoint.refuse(self._job, path, other)
+        if state.shapes_of(self._variables_for(saved)) != saved["shapes"]:
+            checkpoint.refuse(self._job, path, "it is of a model with other variables")
         self._epoch, self._step, self._steps = saved["epoch"], saved["step"], dict(saved["steps"])
-        self._cut_short, self.logs, self.draws = saved["cut_short"], saved.get("logs", {}), saved.get("draws", {})
-        self.effects.adopt(saved.get("effects", {}))
-        self._files.restore(saved.get("files", []))
-        self.epoch_logs, self.draws_at_end = saved.get("epoch_logs", {}), saved.get("draws_at_end", {})
-        self.logs = tf.nest.map_structure(tf.convert_to_tensor, self.logs)
+        self._cut_short, self.draws, self.draws_at_end = saved["cut_short"], saved["draws"], saved["draws_at_end"]
+        self._events, self._unsaved, self.epoch_logs = saved["events"], set(saved["unsaved"]), saved["epoch_logs"]
+        self._files.restore(saved["files"])
+        self.logs = tf.nest.map_structure(tf.convert_to_tensor, saved["logs"])
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        variables = version1.variables_of(self._adapter) if saved["version"] == 1 else self._variables()
-        for variable, value in zip(variables, saved["variables"]):
+    def restore(self, saved: dict[str, Any], *, lost_too: bool = True) -> None:
+        for variable, value in zip(self._variables_for(saved), saved["variables"]):
             variable.assign(value)
-        self.callbacks.restore(saved["callbacks"])
-        self.effects.restore_variables(saved.get("effects", {}))
+        self.effects.restore(saved["effects"], self.changed_callbacks, lost_too=lost_too)
 
     def restore_finished(self, saved: dict[str, Any], of_input_too: bool) -> None:
-        final = saved.get("final") or {**saved, "variables": {}}
+        final = saved["final"]
         values = [final["variables"].get(number, value) for number, value in enumerate(saved["variables"])]
-        self.restore(
-            {**saved, "variables": values, "callbacks": final["callbacks"], "effects": final.get("effects", {})}
-        )
-        state.restore_random_state(self._adapter, final["random"], of_input_too=of_input_too)
+        self.restore({**saved, "variables": values, "effects": final["effects"]})
+        self.effects.restore_input(final["effects"])
+        state.restore_random_state(self._job, self._adapter, final["random"], of_input_too=of_input_too)
+
+    def _capture(self, effects: Effects) -> dict[str, Any]:
+        saved, unsaved = effects.capture()
+        self._unsaved.update(unsaved)
+        if loops.seeded_draws(self._job) > self._draws_at_start:
+            self._unsaved.add(loops.SEEDED_DRAWS)
+        return saved
+
+    def _variables_for(self, saved: dict[str, Any]) -> list[Variable]:
+        return state.in_kerass_order(self._adapter) if saved.get("in_kerass_order") else self._variables()
 
     def _variables(self) -> list[Variable]:
         adapter = self._adapter
         return state.without(adapter, [*state.variables_of(adapter), *state.metrics_of(adapter), *self.outside], [])
+
+
+def _shallow_copy(attributes: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    return {name: (each, each.copy() if type(each) in (list, dict) else None) for name, each in attributes.items()}
 
 
 def _as_bytes(random_state: dict[str, Any]) -> bytes:

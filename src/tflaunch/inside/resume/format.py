@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tflaunch.inside import snapshot
 from tflaunch.inside.job import Job
+from tflaunch.inside.resume.upgrade import upgraded
 from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.files import atomic_write
 
 FORMAT = "tflaunch-checkpoint"
-VERSION = 2
+VERSION = 3
 KEYS = {"fit", "epoch", "finished", "variables", "random"}
 
 
@@ -36,13 +37,18 @@ def load(job: Job, path: Path, *, arrays: bool = True) -> dict[str, Any] | None:
         refuse(job, path, f"it has format version {saved['version']}, from a later tflaunch")
     if missing := KEYS - saved.keys():
         refuse(job, path, f"it cannot be read (it has no `{min(missing)}`)")
-    return {"step": 0, **saved}
+    try:
+        return {"step": 0, **(saved if saved["version"] == VERSION else upgraded(saved))}
+    except (KeyError, TypeError) as error:
+        refuse(job, path, f"it cannot be read (it has no {error})")
 
 
-def save(job: Job, path: Path, contents: dict[str, Any]) -> None:
+def save(job: Job, path: Path, contents: dict[str, Any], note: Callable[[], None]) -> None:
+    """`note` writes the fingerprint that it rests on."""
     failed = job.state(_Failures).paths
     failed.add(path)
     try:
+        note()
         with atomic_write(path) as file:
             snapshot.write(file, {"format": FORMAT, "version": VERSION, **contents})
         failed.discard(path)
@@ -54,14 +60,6 @@ def save(job: Job, path: Path, contents: dict[str, Any]) -> None:
 def was_written(job: Job, path: Path) -> bool:
     """Whether the latest save of this file succeeded."""
     return path not in job.state(_Failures).paths
-
-
-def first_difference(saved: dict[str, list[str]], present: dict[str, list[str]]) -> str | None:
-    for aspect, ours in present.items():
-        for number, (was, now) in enumerate(itertools.zip_longest(saved[aspect], ours, fillvalue="nothing")):
-            if was != now:
-                return f"it is of a different model: number {number} of its {aspect} is {was}, and here {now}"
-    return None
 
 
 def refuse(job: Job, path: Path, reason: str) -> NoReturn:

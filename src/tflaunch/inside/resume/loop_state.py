@@ -1,237 +1,200 @@
-"""The identity and state of a hand-written loop: what it was given by name, and all else that its body uses."""
+"""The state of a hand-written loop: what it was given by name, and whatever else differs in the code that runs it."""
 
 from __future__ import annotations
 
-import collections
+import functools
 import io
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tflaunch.inside import snapshot
 from tflaunch.inside.compat import checkpoints as compat
+from tflaunch.inside.compat.definitions import Definition
 from tflaunch.inside.compat.keras3 import Keras3Model
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Variable
 from tflaunch.inside.job import Job
-from tflaunch.inside.resume import clocks, code, ownership, state, step_trace
-from tflaunch.inside.resume import format as checkpoint
-from tflaunch.inside.resume.digest import GENERATORS, Digest, config_of, random_state_of, set_random_state
-from tflaunch.inside.resume.identity import Identity, checksum
-from tflaunch.inside.resume.loop_body import LoopBody
-from tflaunch.inside.resume.places import Holder, as_plain
-from tflaunch.inside.resume.reach import SET_BY_KERAS, Place, Reach
-from tflaunch.inside.resume.side_effects import UNSAVED, Changes
-
-LARGEST_RESULT_ELEMENTS = 1 << 18
-
-
-class _Finder(Digest):
-    """Also notes the things with a state that it comes across."""
-
-    def __init__(self, *values: object, length: int | None = None) -> None:
-        self.owners: list[Any] = []
-        self.iterators: list[Any] = []
-        self.generators: list[Any] = []
-        self._in_input = False
-        self._models: set[int] = set()
-        super().__init__(*values, length=length)
-
-    def add(self, value: Any) -> None:
-        if isinstance(value, code.Usage):
-            self.usages.append(value)
-            return
-        before = self._in_input
-        is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-        if _has_variables(value):
-            found: list[Any] | None = self.owners
-        else:
-            found = self.iterators if is_iterator else self.generators if isinstance(value, GENERATORS) else None
-        if found is not None and not before and not any(value is each for each in found):
-            found.append(value)
-        self._in_input |= is_iterator or isinstance(value, tf.data.Dataset)
-        if hasattr(type(value), "layers") and hasattr(value, "get_config"):
-            layers = list(value.layers)
-            super().add((type(value), config_of(value, {each.name: at for at, each in enumerate(layers)}), *layers))
-            self._add_model(value)
-        super().add(value)
-        self._in_input = before
-
-    def _add_model(self, model: Any) -> None:
-        """What `train_on_batch` and `fit` use besides its layers."""
-        if id(model) not in self._models:
-            self._models.add(id(model))
-            public = {name: each for name, each in vars(model).items() if name[0] != "_" and name not in SET_BY_KERAS}
-            numbers = [pair for pair in public.items() if isinstance(pair[1], (int, float))]
-            parts = [each for each in public.values() if _is_optimizer(each) or ownership.is_users(type(each))]
-            super().add((*numbers, *parts, *compat.given_to_compile(model), *compat.layers_of(model)[1:]))
+from tflaunch.inside.resume import loops, state
+from tflaunch.inside.resume.changes import Changes, variables_in
+from tflaunch.inside.resume.digest import GENERATORS, Digest, checksum, config_of
+from tflaunch.inside.resume.key import Key
+from tflaunch.inside.resume.reach import Holder, Place, Reach
+from tflaunch.inside.resume.recognition import VALUE
 
 
 class LoopState:
-    def __init__(self, job: Job, numbers: range, named: dict[str, object], body: LoopBody) -> None:
+    def __init__(self, job: Job, numbers: range, named: dict[str, object], caller: types.FrameType) -> None:
         self._job = job
-        self._body = body
         self._count = len(numbers)
-        plain = {
-            name: each for name, each in named.items() if isinstance(each, (list, dict)) and snapshot.is_plain(each)
-        }
-        others = {name: each for name, each in named.items() if name not in plain}
-        self._found = _Finder(body.usage, *others.values(), *body.used, length=len(numbers))
-        self._changes = Changes(job, reach := Reach(body.variables, Holder(named), usages=[body.usage]))
-        watched = {id(holder.thing) for holder in reach.holders.values() if holder.names is None}
-        for name, value in others.items():
-            is_watched = id(value) in watched or isinstance(value, (np.ndarray, set, collections.deque, list))
-            if not (is_watched or (found := _Finder(value)).owners or found.iterators or found.generators):
-                job.notice(f"warning: tflaunch.steps cannot save `{name}`; keep its state in a tf.Variable or a dict")
+        self._reach = reach = Reach({"1": Holder(named), "0": Holder(caller)}, into_models=True)
+        self.changes = Changes(job, reach)
+        self._iterators = {place: each for place, each in self.changes.first.items() if _is_input(each)}
+        self._iterators = dict(
+            reversed({id(each): (at, each) for at, each in reversed(self._iterators.items())}.values())
+        )
+        self._iterators_at_start = {place: self._state_of(each) for place, each in self._iterators.items()}
         # What the run that was stopped could not save.
         self._unsaved: set[str] = set()
         self._unserializable: set[int] = set()
-        self.identity = identity = Identity()
-        identity.required["its kind"] = "steps"
-        identity.required["its code"] = checksum([numbers.start, numbers.step, *body.instructions])
-        identity.add("what it uses", self._found)
-        identity.required["what it starts from"] = Digest(plain, body.carried).fixed
-        identity.drawn["the values that it tests"] = Digest(body.tested, settings_only=True).fixed
-        identity.add_variables("its starting weights", self._variables())
-        identity.drawn[UNSAVED] = ""
-        if not body.instructions:
-            identity.unknown.append("its code")
-        if not all(getattr(owner, "built", True) or _is_optimizer(owner) for owner in self._found.owners):
-            identity.drawn["its starting weights"] += Digest(state.python_random_state()).fixed
+        self._traces_after_first_step: list[int] | None = None
+        self._draws_in = functools.lru_cache(maxsize=None)(lambda graph: Definition(graph).draws_without_variables())
+        self._draws_at_start = loops.seeded_draws(job)
+        self.key = key = Key(job)
+        key.is_loop = key.rests_on_code = True
+        key.parts["range"], key.parts["names"] = checksum([numbers.start, numbers.step]), checksum(sorted(named))
+        given = [each for path, variables in self._variables().items() if path.startswith("1/") for each in variables]
+        key.parts["shapes"] = checksum(state.shapes_of(given))
+        key.add_variables("weights", given)
+        key.parts[f"{VALUE}0: the optimizer"] = Digest(*map(config_of, self._optimizers())).fixed
+
+    def note_first_step(self) -> None:
+        if self._traces_after_first_step is None:
+            self._traces_after_first_step = self._trace_counts()
 
     def capture(self, done: int) -> dict[str, Any]:
-        variables, weights = self._variables(), self._weights()
-        changes, unsaved = self._changes.capture(self._changes.since_start())
-        self._warn_of(unsaved)
-        drawn = {**self.identity.drawn, UNSAVED: "some" if self._unsaved and done == self._count else ""}
+        owners, weights, changes = self._variables(), self._weights(), self.changes
+        iterators = list(self._positions())
+        changed = [
+            place for place in changes.since(changes.start) if place not in {each["place"] for each in iterators}
+        ]
+        settings = [place for place in changed if changes.is_keras_setting(place)]
+        in_first_step, later = self._read_by_traces(changed)
+        self._unsaved.update(map(self._reach.label_of, [*settings, *later]))
+        if loops.seeded_draws(self._job) > self._draws_at_start:
+            self._unsaved.add(loops.SEEDED_DRAWS)
+        variables = [variable for each in owners.values() for variable in each]
+        graphs = (graph for each in self._reach.traced for graph in compat.graphs_traced_by(each))
         return {
-            "fit": {**self.identity.as_saved(), "drawn": drawn},
             "epochs": self._count,
             "epoch": done,
             "finished": done == self._count,
+            "stopped": False,
+            "owners": {path: len(each) for path, each in owners.items()},
             "shapes": state.shapes_of(variables),
             "variables": [variable.numpy() for variable in variables],
-            "optimized": [compat.trained_by(owner, weights) for owner in self._found.owners],
-            "random": state.random_state(_keras_seeds()),
-            "generators": [random_state_of(each) for each in self._found.generators],
-            "iterators": [self._position_of(each) for each in self._found.iterators],
-            "changes": changes,
+            "optimized": [compat.trained_by(optimizer, weights) for optimizer in self._optimizers()],
+            "random": state.random_state(self._job, _keras_seeds()),
+            "iterators": [{**each, "place": tuple(each["place"])} for each in iterators],
+            "changes": changes.capture(place for place in changed if place not in settings),
             "unsaved": sorted(self._unsaved),
-            "draws_unsaved": self._changes.draws_without_variables(),
-            "results": dict(_small_values(self._body.results())),
+            "repeats_first_step": bool(in_first_step),
+            "draws_unsaved": any(map(self._draws_in, graphs)),
         }
 
     def build_optimizers(self, saved: dict[str, Any]) -> None:
         """They make their variables at the first step."""
-        weights, models_are_built = self._weights(), all(getattr(each, "built", True) for each in self._models())
-        for owner, numbers in zip(self._found.owners, saved["optimized"]):
+        weights = self._weights()
+        for optimizer, numbers in zip(self._optimizers(), saved["optimized"]):
             is_known = numbers and all(number is not None and number < len(weights) for number in numbers)
-            if is_known and models_are_built and not compat.trained_by(owner, weights):
+            if is_known and not self._has_unbuilt_model(saved) and not compat.trained_by(optimizer, weights):
                 with compat.scope_of(weights[numbers[0]]):
-                    owner.build([weights[number] for number in numbers])
+                    optimizer.build([weights[number] for number in numbers])
 
     def difference(self, saved: dict[str, Any]) -> str | None:
-        return checkpoint.first_difference(
-            {"variables": saved["shapes"]}, {"variables": state.shapes_of(self._variables())}
-        )
+        """Why the saved variables do not fit those that there are now."""
+        present, at = self._variables(), 0
+        for path, count in (saved["owners"] or self._owners_by_shape(saved["shapes"])).items():
+            if state.shapes_of(present.get(path, [])) != saved["shapes"][at : at + count]:
+                return f"`{path.split('/')[1]}` had other variables"
+            at += count
+        return "it cannot be told which of the script's variables it holds" if at < len(saved["shapes"]) else None
 
     def restore(self, saved: dict[str, Any], steps_run: int) -> None:
-        for iterator, position in zip(self._found.iterators, saved["iterators"]):
-            if position is not None:
-                compat.restore_iterator(iterator, position.tobytes())
+        self._restore_iterators(saved, steps_run)
+        present, owners = self._variables(), saved["owners"] or self._owners_by_shape(saved["shapes"])
+        for variable, value in zip((each for path in owners for each in present[path]), saved["variables"]):
+            variable.assign(value)
+        self._unsaved.update(saved["unsaved"])
+        if saved["draws_unsaved"] and saved["epoch"] < self._count:
+            self._job.notice(loops.UNSAVED_DRAWS)
+        generators = [place for place, value in self.changes.first.items() if isinstance(value, GENERATORS)]
+        unnamed = (
+            {"place": place, "label": place.name, "start": "", "value": value, "in_place": True}
+            for place, value in zip(generators, saved.get("generators", ()))
+        )
+        self.changes.restore([*saved["changes"], *unnamed])
+        # Workers may each have random numbers of their own, and only the chief's are saved.
+        state.restore_random_state(self._job, _keras_seeds(), saved["random"], of_input_too=not self._job.plan.rank)
+
+    def _restore_iterators(self, saved: dict[str, Any], steps_run: int) -> None:
+        in_order = iter(self._iterators.values())
+        for entry in saved["iterators"]:
+            iterator = self._iterators.get(Place(*entry["place"])) if entry["place"] else next(in_order, None)
+            if iterator is None:
+                self._job.notice("warning: an iterator of the loop's is not moved on, as the script no longer has it")
+            elif entry["position"] is not None:
+                compat.restore_iterator(iterator, entry["position"].tobytes())
             elif (count := saved["epoch"] - steps_run) > 0:
                 self._job.notice(f"skipping {count} items of the loop's {type(iterator).__name__}, one for each step")
                 next(itertools.islice(iterator, count - 1, None), None)
-        if self._found.has_shuffle and not self._found.iterators:
-            self._job.notice(
-                "warning: the loop's dataset starts again from its first order; to keep its place, take the batches "
-                "from one iterator, as in `batches = iter(dataset.repeat())`"
-            )
-        for variable, value in zip(self._variables(), saved["variables"]):
-            variable.assign(value)
-        self._warn_of(saved["unsaved"])
-        if steps_run:
-            changed = set(self._changes.since_start()) - {Place(*entry["place"]) for entry in saved["changes"]}
-            self._warn_of(map(self._changes.reach.label_of, changed))
-        if saved["draws_unsaved"] and saved["epoch"] < self._count:
-            self._job.notice(step_trace.UNSAVED_DRAWS)
-        results = saved["results"].items()
-        self._body.assign({name: tf.constant(value) if is_tensor else value for name, (is_tensor, value) in results})
-        self._changes.restore(saved["changes"])
-        # Workers may each have random numbers of their own, and only the chief's are saved.
-        is_saved = not self._job.plan.rank
-        for generator, value in zip(self._found.generators if is_saved else (), saved["generators"]):
-            set_random_state(generator, value)
-        state.restore_random_state(_keras_seeds(), saved["random"], of_input_too=is_saved)
 
-    def _warn_of(self, unsaved: Iterable[str]) -> None:
-        self._unsaved.update(unsaved)
-        for name in sorted(self._unsaved):
-            self._job.notice(
-                f"warning: tflaunch.steps cannot save `{name}`, which the loop changes, so a resumed run starts that "
-                "again; keep it as numbers, text, arrays or tf.Variables, or make that change between two loops"
-            )
+    def _positions(self) -> Iterator[dict[str, Any]]:
+        """Of the iterators that the loop has used. The position of any but a tf.data iterator is None."""
+        for place, iterator in self._reach.values(self._iterators).items():
+            is_kept = iterator is self._iterators[place]
+            if not self._job.peers and id(iterator) not in self._unserializable:
+                if (position := compat.serialize_iterator(iterator)) is not None:
+                    yield {"place": place, "position": np.frombuffer(position, np.uint8)}
+                    continue
+                self._unserializable.add(id(iterator))
+            if is_kept and ((now := self._state_of(iterator)) is None or now != self._iterators_at_start[place]):
+                yield {"place": place, "position": None}
 
-    def _position_of(self, iterator: object) -> Any:
-        if self._job.peers or id(iterator) in self._unserializable:
+    def _state_of(self, iterator: Any) -> object:
+        """None if it does not show whether it has moved."""
+        if not isinstance(iterator, types.GeneratorType) or iterator.gi_yieldfrom:
             return None
-        if (position := compat.serialize_iterator(iterator)) is None:
-            self._unserializable.add(id(iterator))
-        return position and np.frombuffer(position, np.uint8)
+        frame = iterator.gi_frame
+        return (frame and (frame.f_lasti, [self._reach.state_of(each) for each in frame.f_locals.values()])) or ()
 
-    def _models(self) -> list[Any]:
-        return [owner for owner in self._found.owners if not _is_optimizer(owner)]
+    def _read_by_traces(self, changed: list[Place]) -> tuple[list[Place], list[Place]]:
+        """A trace keeps the values that it was made with: those of the first step, which can be had again, or later."""
+        in_first_step, later = [], []
+        counts = self._trace_counts()
+        for traced, then, now in zip(self._reach.traced, self._traces_after_first_step or counts, counts):
+            if now and changed:
+                reach = Reach({"0": Holder({"traced": traced})}, into_models=True)
+                read = [place for place in changed if self.changes.is_read_by(reach, place)]
+                in_first_step += read
+                later += read if now > then else []
+        return in_first_step, later
+
+    def _trace_counts(self) -> list[int]:
+        return [len(list(compat.graphs_traced_by(each))) for each in self._reach.traced]
+
+    def _owners_by_shape(self, shapes: list[str]) -> dict[str, int]:
+        """For a checkpoint that has no names. Of several that the loop was not given, none is taken on a guess."""
+        free, found, at = {path: state.shapes_of(each) for path, each in self._variables().items()}, {}, 0
+        while fitting := [path for path, own in free.items() if shapes[at : at + len(own)] == own]:
+            if fitting[1:] and not fitting[0].startswith("1/") and self._job.plan.on_change != "resume":
+                break
+            found[fitting[0]] = len(free.pop(fitting[0]))
+            at += found[fitting[0]]
+        return found
+
+    def _has_unbuilt_model(self, saved: dict[str, Any]) -> bool:
+        owners = (each for path, each in self._reach.owners.items() if path in (saved["owners"] or self._reach.owners))
+        return not all(getattr(each, "built", True) for each in owners if hasattr(each, "layers"))
+
+    def _optimizers(self) -> list[Any]:
+        return [owner for owner in self._reach.owners.values() if hasattr(owner, "apply_gradients")]
 
     def _weights(self) -> list[Variable]:
-        return [variable for owner in self._models() for variable in _variables_of(owner)]
+        owners = (owner for owner in self._reach.owners.values() if not hasattr(owner, "apply_gradients"))
+        return list({id(each): each for owner in owners for each in variables_in(owner)}.values())
 
-    def _variables(self) -> list[Variable]:
-        return list({id(each): each for owner in self._found.owners for each in _variables_of(owner)}.values())
-
-
-def _small_values(values: dict[str, object]) -> Iterator[tuple[str, tuple[bool, object]]]:
-    """Each with whether it is a tensor. The lines after a loop may use these, even if no step runs."""
-    for name, value in values.items():
-        is_small = _elements(value) < LARGEST_RESULT_ELEMENTS
-        if is_small and not clocks.is_reading(value) and snapshot.is_plain(plain := as_plain(value)):
-            yield name, (isinstance(value, tf.Tensor), plain)
+    def _variables(self) -> dict[str, list[Variable]]:
+        return state.by_first_owner(None, {path: variables_in(each) for path, each in self._reach.owners.items()})
 
 
-def _elements(value: Any, depth: int = 0) -> int:
-    if isinstance(value, (dict, list, tuple)) and depth < snapshot.DEEPEST:
-        return sum(_elements(each, depth + 1) for each in (value.values() if isinstance(value, dict) else value))
-    return int(np.prod([each or 1 for each in value.shape])) if isinstance(value, (tf.Tensor, np.ndarray)) else 1
-
-
-def _has_variables(thing: object) -> bool:
-    kind = type(thing)
-    is_variable = hasattr(kind, "assign") and hasattr(kind, "trainable")
-    return is_variable or hasattr(kind, "variables") or isinstance(thing, (tf.random.Generator, tf.train.Checkpoint))
-
-
-def _is_optimizer(thing: object) -> bool:
-    return hasattr(thing, "apply_gradients")
-
-
-def _variables_of(owner: Any) -> list[Variable]:
-    if isinstance(owner, tf.train.Checkpoint):
-        parts = (value for name, value in vars(owner).items() if name[0] != "_" and _has_variables(value))
-        return [variable for part in parts for variable in _variables_of(part)]
-    if isinstance(owner, tf.random.Generator):
-        return [owner.state]
-    if not hasattr(type(owner), "variables"):
-        return [owner]
-    try:
-        listed = owner.variables() if callable(owner.variables) else owner.variables
-    except ValueError:  # Keras 2 says so of a model that is not built.
-        return []
-    settings = compat.optimizer_settings(owner) if _is_optimizer(owner) else ()
-    metrics = [each for metric in owner.metrics for each in metric.variables] if hasattr(owner, "train_step") else []
-    return [*listed, *metrics, *(each for each in settings if isinstance(each, tf.Variable))]
+def _is_input(value: object) -> bool:
+    if isinstance(value, io.IOBase):
+        return not value.closed and value.readable() and not value.writable() and value is not sys.stdin
+    return isinstance(value, Iterator)
 
 
 def _keras_seeds() -> ModelAdapter | None:

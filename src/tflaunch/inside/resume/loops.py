@@ -1,35 +1,62 @@
-"""Knowing whether a training loop is under way, so as to warn of one that nothing saves."""
+"""Knowing whether a training loop is under way, so as to notice one that nothing saves, and draws that cannot be."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 import tensorflow as tf
 
-from tflaunch.inside.compat import checkpoints
+from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.job import Job
 from tflaunch.inside.notices import script_place
 from tflaunch.inside.patches import Feature, Patch
+from tflaunch.inside.watch.hooks import watcher_of
+from tflaunch.inside.watch.ownership import Author, author_of_frame
+
+UNSAVED_DRAWS = (
+    "warning: the training step draws from tf.random, whose state cannot be saved, so the numbers will "
+    "differ from an uninterrupted run's; draw from a keras.random.SeedGenerator or a tf.random.Generator"
+)
+SEEDED_DRAWS = "the state of tf.random(seed=…)"
 
 
 class _Loops:
     def __init__(self) -> None:
         # The thread of each `fit` and `steps`.
         self.threads: list[int] = []
+        self.seeded_draws = 0
 
 
 @contextlib.contextmanager
 def running(job: Job) -> Iterator[None]:
     threads, thread = job.state(_Loops).threads, threading.get_ident()
     threads.append(thread)
+    watcher = watcher_of(job) if job.plan.checkpoint_dir else None
     try:
-        yield
+        with watcher.in_loop() if watcher else contextlib.nullcontext():
+            yield
     finally:
         threads.remove(thread)
+
+
+def seeded_draws(job: Job) -> int:
+    """How many the project's code has made eagerly. TensorFlow keeps a counter for each such seed to itself."""
+    return job.state(_Loops).seeded_draws
+
+
+def _operation_seed(job: Job, get_seed: Callable[[object], object], seed: object) -> object:
+    if seed is not None and job.state(_Loops).threads and tf.executing_eagerly():
+        frame: FrameType | None = sys._getframe()
+        while frame and (module := frame.f_globals.get("__name__", "")).startswith(("tensorflow", "tflaunch")):
+            frame = None if module.startswith("tensorflow.python.data") else frame.f_back
+        job.state(_Loops).seeded_draws += bool(frame and author_of_frame(frame) is Author.PROJECT)
+    return get_seed(seed)
 
 
 def is_nested(job: Job) -> bool:
@@ -48,15 +75,9 @@ def _tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target
     return gradient(tape, target, sources)
 
 
-ITERATORS = Feature(
-    "knowing a loop by its iterator's dataset",
-    lambda plan: plan.checkpoint_dir,
-    (Patch(checkpoints.NEW_ITERATOR, checkpoints.note_source),),
-    required=lambda plan: False,
-)
 UNSAVED_LOOPS = Feature(
     "noticing training that is not saved",
     lambda plan: plan.checkpoint_dir,
-    (Patch(compat.TAPE_GRADIENT, _tape_gradient),),
+    (Patch(compat.TAPE_GRADIENT, _tape_gradient), Patch(graphs.OPERATION_SEED, _operation_seed)),
     required=lambda plan: False,
 )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import glob
+import mmap
 import os
 import re
 import zlib
@@ -21,8 +22,8 @@ from tflaunch.inside import snapshot
 from tflaunch.inside.cluster.agreeing import is_chief
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.job import Job
-from tflaunch.inside.resume.digest import sample_of
 from tflaunch.protocol.files import atomic_write
+from tflaunch.protocol.inputs import file_state, is_same_file
 from tflaunch.protocol.ledger import MODEL_FILE_PREFIX
 
 # Such as {epoch:02d}.
@@ -44,7 +45,7 @@ class ModelFiles:
 
     def restore(self, saved: list[dict[str, Any]]) -> None:
         for path, files in zip(self._paths, saved):
-            if any(sample_of(name) != sample for name, sample in files.get("samples", {}).items()):
+            if not all(is_same_file(then, file_state(name)) for name, then in files.get("states", {}).items()):
                 self._job.notice(
                     f"warning: this fit's files at {path} have been changed or removed since; if the script loads "
                     "them, give each fit a path of its own on storage that lasts"
@@ -59,7 +60,7 @@ class ModelFiles:
         pattern = "*".join(map(glob.escape, FIELD.split(path)))
         names = [name for each in ENDINGS for name in glob.glob(pattern + each) if os.path.isfile(name)]
         if FIELD.search(path):  # A file for each epoch is too much to copy.
-            return {"samples": {name: sample_of(name) for name in names}}
+            return {"states": {os.path.relpath(name): file_state(name) for name in names}}
         read = {name[len(path) :]: functools.partial(_contents_of, name) for name in names}
         return {"contents": {end: snapshot.Later(each) if finished else np.array(each()) for end, each in read.items()}}
 
@@ -73,4 +74,7 @@ class ModelFiles:
 
 
 def _contents_of(name: str) -> Any:
-    return np.memmap(name, np.uint8, "r") if os.path.getsize(name) else np.zeros(0, np.uint8)
+    with open(name, "rb") as file:
+        return np.frombuffer(
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if os.path.getsize(name) else b"", np.uint8
+        )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -22,13 +23,14 @@ from tflaunch.inside.job import Job
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.step_function import StepFunction
 from tflaunch.inside.resume import format as checkpoint
-from tflaunch.inside.resume import loops, position, skipping, state, step_trace, stopping
+from tflaunch.inside.resume import key, loops, position, skipping, state, stopping
 from tflaunch.inside.resume.fit_state import FitState
-from tflaunch.inside.resume.identity import FitIdentity
-from tflaunch.inside.resume.matching import Claim, without_callbacks
+from tflaunch.inside.resume.matching import Claim
+from tflaunch.inside.resume.reach import methods_of, names_in
+from tflaunch.inside.resume.recognition import VALUE
 from tflaunch.inside.resume.saving import Saver
-from tflaunch.inside.resume.version1 import ReleasedRule
 
+SAVES = ("save", "save_weights", "save_model")
 Deliver = Callable[[], None]
 
 
@@ -58,11 +60,12 @@ class Resumer:
         self.arguments = arguments
         self._each = adapter.steps_per_execution()
         self.epochs = arguments["epochs"]
-        self.identity = FitIdentity(adapter, arguments)
-        self.claim = Claim(job, self.identity, self.epochs)
-        has_version_1 = is_chief(job) and not compat.is_keras2(adapter.keras) and self.claim.unclaimed(1)
-        self.released = ReleasedRule(self.claim, adapter, arguments) if has_version_1 else None
-        self.from_python = position.is_python_stream(adapter, arguments["x"]) or self.identity.input.runs_python
+        self.key = key.FitKey(job, adapter, arguments)
+        self.claim = Claim(job, self.key, self.epochs)
+        self._is_yielded = position.is_python_stream(adapter, arguments["x"]) or self.key.input.reads_generator
+        self.from_python = self._is_yielded or bool(self.key.input.python)
+        self._reporters: list[Any] = []
+        self._closing = contextlib.ExitStack()
         self.saver: Saver | None = None
         self.saved: dict[str, Any] | None = None
         self.replaying = False
@@ -78,8 +81,8 @@ class Resumer:
 
     def input_for_keras(self, dataset: Any, skip: skipping.Skip | None) -> Any:
         """A dataset whose iterators leave out what is being replayed. `skip` is for one that is split already."""
-        can_skip = isinstance(dataset, tf.data.Dataset) and step_trace.can_be_traced(self.adapter)
-        if not (can_skip and agree(self.job, "stored", is_chief(self.job) and bool(self.claim.compare()))[0]):
+        can_skip = isinstance(dataset, tf.data.Dataset) and key.can_be_traced(self.adapter)
+        if not (can_skip and agree(self.job, "stored", is_chief(self.job) and bool(self.claim.likely()))[0]):
             return dataset
         if not (way := skip or skipping.way_to_skip(dataset)):
             return dataset
@@ -103,13 +106,16 @@ class Resumer:
 
     def on_train_begin(self, deliver: Deliver, callbacks: CallbackList) -> None:
         self.callbacks = callbacks
-        self.state = FitState(self.job, self.adapter, callbacks, self.identity, self.arguments)
-        self.identity.add_start(state.variables_of(self.adapter), callbacks.callbacks)
-        likely = [each.header for each in self.claim.compare() if each.is_usable] if is_chief(self.job) else []
-        ours = bool(likely or self.released), bool(self.released) or any(map(self._is_finished, likely))
-        # What Python code yields has to be seen, unless it is only a map's and the fit is not to be skipped.
-        if likely and not (self.identity.input.reads_generator or (self.from_python and ours[1])):
-            self._first_shapes = likely[0].get("first_shapes")
+        self.key.add_start(callbacks.callbacks)
+        inputs = [*self.key.input.python, *self.key.validation.python]
+        self.state = FitState(self.job, self.adapter, callbacks, inputs, self.epochs)
+        self._closing.enter_context(stopping.around_handlers(self.job, self.state.in_handler))
+        self._reporters = [each for each in callbacks.callbacks if _only_reports_to_optuna(each)]
+        likely = self.claim.likely() if is_chief(self.job) else []
+        ours = bool(likely), any(map(self.claim.is_finished, likely))
+        # What Python code yields has to be seen.
+        if likely and not self._is_yielded:
+            self._first_shapes = likely[0]["first_shapes"]
         chiefs = agree(self.job, "checkpoints", (*ours, self._first_shapes))[0]
         self._holding, may_be_skipped, self._first_shapes = chiefs
         for logger in callbacks.callbacks if self._holding else ():
@@ -118,9 +124,9 @@ class Resumer:
                 self._appending.append(logger)
 
         def begin() -> None:
-            with self.state.effects.noting("train"):
+            with self.state.noting("train"):
                 deliver()
-            self.state.callbacks.note_begun()
+            self.state.note_begun()
 
         self._held["train"] = begin
         if not may_be_skipped:
@@ -130,7 +136,7 @@ class Resumer:
         self._epoch, self._step = epoch, 0
 
         def begin() -> None:
-            with self.state.effects.noting("begin", epoch) if not self.replaying else self.state.effects.ignoring():
+            with self.state.noting("begin", epoch) if not self.replaying else self.state.effects.in_event():
                 deliver()
 
         self._held["epoch"] = begin
@@ -193,8 +199,8 @@ class Resumer:
             self._replay_epoch_end(self.saved)
             return
         self.state.watch_draws()
-        logs = self.state.noting_logs(epoch) if self.identity.reporters else contextlib.nullcontext()
-        with logs, self.state.effects.noting("end", epoch):
+        logs = self.state.noting_logs(epoch) if self._reporters else contextlib.nullcontext()
+        with logs, self.state.noting("end", epoch):
             deliver()
         if self.from_python and self.arguments["steps_per_epoch"] is None:
             self.state.note_draws(epoch, at_end=True)
@@ -216,17 +222,14 @@ class Resumer:
             if contents:
                 contents = self.state.finished(contents)
             if contents and self.saver.is_chief:
-                checkpoint.save(self.job, self.saver.path, contents)
+                self.saver.write(contents)
             self.saver.guard.saving = False
-            if self.released:
-                self.released.check_turn()
-        if self.claim.name:
-            self.claim.mark_done()
+        self.claim.mark_done()
         agree(self.job, "finished", None)  # No worker ends on a signal while the chief still writes.
 
     def close(self) -> None:
         """However the fit has ended."""
-        if self.claim.name and type(sys.exc_info()[1]).__name__ == "TrialPruned":
+        if type(sys.exc_info()[1]).__name__ == "TrialPruned":
             self.claim.mark_done()
         self.saved = self._last_epoch = None
         for logger in self._appending:
@@ -235,15 +238,16 @@ class Resumer:
             if self.saver:
                 self.saver.close()
         finally:
+            self._closing.close()
             self.claim.close()
 
     @property
     def replays_validation(self) -> bool:
         """It may draw from the random generator that shuffles the training input, or have an order of its own."""
-        data, digest = self.arguments["validation_data"], self.identity.validation
+        data, digest = self.arguments["validation_data"], self.key.validation
         has_state = (
             position.is_python_stream(self.adapter, data)
-            or digest.runs_python
+            or bool(digest.python)
             or digest.has_state
             or digest.has_shuffle
         )
@@ -260,27 +264,28 @@ class Resumer:
         if isinstance(iterator, tf.data.Iterator):
             batch, iterator = position.peek(self.adapter, iterator)
             # Workers that split a dataset each have only their own rows.
-            if self.from_python and not (self.job.peers and isinstance(self.arguments["x"], tf.data.Dataset)):
-                self.identity.add_first_batch(batch.data)
+            if self._is_yielded and not (self.job.peers and isinstance(self.arguments["x"], tf.data.Dataset)):
+                self.key.add_first_batch(batch.data)
         self._decide(function, spec, batch, iterator)
         return iterator
 
     def _decide(
         self, function: StepFunction, spec: Nest, batch: Batch | None, iterator: DatasetIterator | None
     ) -> None:
-        job, adapter, is_traced = self.job, self.adapter, step_trace.can_be_traced(self.adapter)
+        job, adapter, is_traced = self.job, self.adapter, key.can_be_traced(self.adapter)
         self.state.first_shapes = batch and position.shapes_of(batch.data)
-        trace = step_trace.trace_of(job, adapter, function, batch, spec) if batch and is_traced else None
+        trace = key.trace_of(job, function, batch, spec, self.key.validates) if batch and is_traced else None
         if trace:
             self.state.add_outside(trace.variables)
-            self.identity.add_step(trace.digest, state.variables_of(adapter), self.state.outside)
+            self.key.add_step(trace, self.state.outside)
         else:
-            self.identity.add_untraced_step()
-        claimed = self._claim(is_built=trace is not None) if is_chief(job) else None
-        name, resumes, changed = agree(job, "fit", claimed)[0]  # type: ignore[misc]
-        path = self.claim.folder / name
-        saved = checkpoint.load(job, path) if resumes else None
-        self.saved = saved and without_callbacks(saved, changed)
+            self.key.add_untraced_step()
+        path, resumes = self.claim.settle()
+        self.saved = checkpoint.load(job, path) if resumes else None
+        # What one setting has built up, such as the best value of a monitor, is wrong for another.
+        self.state.changed_callbacks = [
+            part[len(VALUE) :].partition(": ")[0] for part in self.claim.differing if part.startswith(VALUE)
+        ]
         positions = agree(job, "checkpoint", self.saved and [self.saved["epoch"], self.saved["step"]])
         if any(each != positions[0] for each in positions):
             checkpoint.refuse(job, path, "the workers see different versions of it")
@@ -293,13 +298,7 @@ class Resumer:
         else:
             self._begin_afresh()
         steps = self.state.calls * self._each
-        self.saver = Saver(job, path, steps, all_capture=adapter.has_own_strategy())
-
-    def _claim(self, is_built: bool) -> tuple[str, bool, list[str]]:
-        resumes = self.claim.take_match() or bool(self.released and self.released.take_match(is_built))
-        if not resumes:
-            self.claim.take_new(self.released.reason if self.released else None)
-        return self.claim.name, resumes, self.claim.changed_callbacks
+        self.saver = Saver(self.claim, path, steps, all_capture=adapter.has_own_strategy())
 
     def _build_untraced(self, function: StepFunction, iterator: DatasetIterator | None, batch: Batch | None) -> None:
         if self.adapter.has_own_strategy():
@@ -331,13 +330,10 @@ class Resumer:
             if deliver := self._held.pop(event, None):
                 deliver()
 
-    def _is_finished(self, saved: dict[str, Any]) -> bool:
-        return bool(saved["finished"] and (saved["stopped"] or saved["epoch"] == self.epochs))
-
     # Going through what the checkpoint holds.
 
     def _begin_replay(self, saved: dict[str, Any], path: object, draws_unsaved: bool) -> None:
-        self.replaying, self.was_finished = True, self._is_finished(saved)
+        self.replaying, self.was_finished = True, self.claim.is_finished(saved)
         x, runs_on = self.arguments["x"], self.arguments["steps_per_epoch"] is not None
         keeps_iterator = runs_on or compat.is_keras2(self.adapter.keras)  # That reads all epochs from one iterator.
         self.rereader = position.Rereader(self.job, self.adapter, keeps_iterator or position.is_stream(self.adapter, x))
@@ -345,21 +341,15 @@ class Resumer:
         done += f" and {saved['step'] * self._each} step(s)" if saved["step"] else ""
         self.job.notice(f"resuming from {path}: this fit {'had finished' if self.was_finished else done}")
         if draws_unsaved and not self.was_finished:
-            self.job.notice(step_trace.UNSAVED_DRAWS)
-        unsaved = {*self.identity.changed_by_callbacks, *saved.get("effects", {}).get("unsaved", ())}
-        if names := ", ".join(f"`{name}`" for name in sorted(unsaved)):
-            self.job.notice(
-                f"warning: a callback or a layer changes {names}, which is not saved and lacks the earlier epochs; "
-                "keep it in an attribute of the callback or a tf.Variable, or make that change between two fits"
-            )
-        if self.was_finished and self.identity.has_own_saving_callback:
+            self.job.notice(loops.UNSAVED_DRAWS)
+        if self.was_finished and not self.state.effects.reach.names.isdisjoint(SAVES):
             self.job.notice(
                 "warning: a callback saves the model, but is not run for a fit that had finished; if the script loads "
                 "that file, give each fit a path of its own, or use ModelCheckpoint"
             )
         self._held.pop("batch", None)
         if self.was_finished:
-            self.state.effects.redo("train")
+            self.state.redo("train")
         else:
             self._deliver_held("train")
         if "epoch" in self._held:
@@ -370,8 +360,8 @@ class Resumer:
             # Callbacks may need this event, as to start a timer. What it did to the saved state is not done twice.
             self.state.restore(saved)
             self._deliver_held("epoch")
-            self.state.restore(saved)
-        self.state.effects.redo("begin", self._epoch)
+            self.state.restore(saved, lost_too=False)
+        self.state.redo("begin", self._epoch)
         if self._epoch in self.state.draws and not has_read:
             state.restore_python_random_state(self.state.draws[self._epoch])
 
@@ -393,11 +383,11 @@ class Resumer:
     def _replay_epoch_end(self, saved: dict[str, Any]) -> None:
         if self._epoch == saved["epoch"]:
             checkpoint.refuse(self.job, self.claim.folder, f"the input ends before step {saved['step']} of its epoch")
-        self.state.effects.redo("end", self._epoch)
+        self.state.redo("end", self._epoch)
         if self._epoch in self.state.draws_at_end:
             state.restore_python_random_state(self.state.draws_at_end[self._epoch])
         # A study that is kept in memory needs these scores to prune its later trials alike.
-        for reporter in self.identity.reporters if self._epoch in self.state.epoch_logs else ():
+        for reporter in self._reporters if self._epoch in self.state.epoch_logs else ():
             reporter.on_epoch_end(self._epoch, dict(self.state.epoch_logs[self._epoch]))
         if self._epoch + 1 == saved["epoch"] and not saved["step"]:
             if self.was_finished:
@@ -408,7 +398,8 @@ class Resumer:
             self._keep_if_last()
 
     def _end_replay(self, saved: dict[str, Any], of_input_too: bool) -> None:
-        state.restore_random_state(self.adapter, saved["random"], of_input_too=of_input_too)
+        self.state.effects.restore_input(saved["effects"])
+        state.restore_random_state(self.job, self.adapter, saved["random"], of_input_too=of_input_too)
         self.model.stop_training = saved["stopped"]
         self.replaying, self.saved = False, None
 
@@ -448,3 +439,10 @@ class Resumer:
         """More epochs go on from here, before Keras puts averaged or best weights in place."""
         if self.saver and self._is_last_epoch() and not self._interrupted:
             self._last_epoch = self.saver.save(self.state.capture)
+
+
+def _only_reports_to_optuna(callback: object) -> bool:
+    """Whether it tells a trial each epoch's score, and uses nothing of the model for that."""
+    functions = [*methods_of(type(callback)), *filter(inspect.isfunction, vars(callback).values())]
+    names = {name for each in functions for name in names_in(each.__code__)}
+    return "should_prune" in names and names.isdisjoint(("model", "evaluate", "predict"))

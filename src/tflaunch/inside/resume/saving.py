@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 from tflaunch.inside.cluster.agreeing import agree, is_chief
-from tflaunch.inside.job import Job
 from tflaunch.inside.resume import format as checkpoint
+from tflaunch.inside.resume.matching import Claim
 from tflaunch.inside.resume.stopping import Guard
 from tflaunch.protocol.errors import TryLater
 
@@ -24,8 +24,9 @@ Capture = Callable[[], "dict[str, Any]"]
 class Saver:
     """`all_capture` is for variables that the workers can only read together."""
 
-    def __init__(self, job: Job, path: Path, steps: int, all_capture: bool, default_s: float | None = None) -> None:
-        self.job = job
+    def __init__(self, claim: Claim, path: Path, steps: int, all_capture: bool, default_s: float | None = None) -> None:
+        self.job = job = claim.job
+        self._claim = claim
         self.path = path
         self.guard = Guard(job)
         self.is_chief = is_chief(job)
@@ -67,11 +68,14 @@ class Saver:
         contents = capture() if self.captures else None
         self._due, self._saved_at = False, time.monotonic()
         if contents and self.is_chief:
-            self._writer = threading.Thread(target=checkpoint.save, args=(self.job, self.path, contents), daemon=False)
+            self._writer = threading.Thread(target=self.write, args=(contents,), daemon=False)
             self._writer.start()
             if sum(getattr(value, "nbytes", 0) for value in contents["variables"]) < SMALL_BYTES:
                 self._writer.join(SMALL_WAIT_S)
         return contents
+
+    def write(self, contents: dict[str, Any]) -> None:
+        checkpoint.save(self.job, self.path, {"fit": self._claim.as_saved(), **contents}, self._claim.note_saving)
 
     def wait(self) -> None:
         if self._writer:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import linecache
+import re
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from tflaunch.inside.cluster.agreeing import agree, is_chief
 from tflaunch.inside.job import Job
 from tflaunch.inside.resume import format as checkpoint
 from tflaunch.inside.resume import loops, stopping
-from tflaunch.inside.resume.loop_body import LoopBody
 from tflaunch.inside.resume.loop_state import LoopState
 from tflaunch.inside.resume.matching import Claim
 from tflaunch.inside.resume.saving import Saver
@@ -41,21 +41,18 @@ class Steps:
             job.notice("warning: checkpoint.dir does not cover workers that each train a model of their own")
             yield from numbers
         else:
-            body = LoopBody(self._caller)
-            yield from _saved_steps(job, numbers, body, LoopState(job, numbers, self._named, body))
+            state = LoopState(job, numbers, self._named, self._caller)
+            with loops.running(job), stopping.around_handlers(job, state.changes.in_handler):
+                yield from _saved_steps(job, numbers, state, self._caller)
 
 
-def _saved_steps(job: Job, numbers: range, body: LoopBody, state: LoopState) -> Iterator[int]:
-    claim = Claim(job, state.identity, len(numbers))
-    resumes = is_chief(job) and claim.take_match()
-    if is_chief(job) and not resumes:
-        claim.take_new()
-    name, resumes = agree(job, "steps", (claim.name, resumes))[0]
-    path = claim.folder / name
+def _saved_steps(job: Job, numbers: range, state: LoopState, caller: FrameType) -> Iterator[int]:
+    claim = Claim(job, state.key, len(numbers))
+    path, resumes = claim.settle()
     saved = checkpoint.load(job, path) if resumes else None
     done = saved["epoch"] if saved else 0
-    saver = Saver(job, path, done, all_capture=True, default_s=DEFAULT_EVERY_S)
-    with loops.running(job), contextlib.closing(claim), contextlib.closing(saver):
+    saver = Saver(claim, path, done, all_capture=True, default_s=DEFAULT_EVERY_S)
+    with contextlib.closing(claim), contextlib.closing(saver):
         if saved:
             job.notice(f"resuming from {path}: this loop had done {done} of {len(numbers)} steps")
             yield from _restored(job, state, saved, numbers)
@@ -68,20 +65,27 @@ def _saved_steps(job: Job, numbers: range, body: LoopBody, state: LoopState) -> 
             try:
                 yield number
             except GeneratorExit:
-                if not body.is_leaving_on_purpose() or stopping.script_was_signalled(job):
+                # Python ends the iterator alike for an exception, which leaves the loop unfinished.
+                line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+                if not re.search(r"(^|:)\s*(break|return)\b", line) or stopping.script_was_signalled(job):
                     raise
                 break
             saver.guard.in_step = False
+            state.note_first_step()
             saver.between_steps(functools.partial(state.capture, count), steps=1, now=count == len(numbers))
-        if claim.name:
-            claim.mark_done()
+        claim.mark_done()
 
 
 def _restored(job: Job, state: LoopState, saved: dict[str, Any], numbers: range) -> Iterator[int]:
     state.build_optimizers(saved)
-    repeats = state.difference(saved) is not None
-    if repeats:
-        job.notice(f"step {numbers[0]} runs once more, to make the variables; build the model first to avoid that")
+    reason = None
+    if state.difference(saved):
+        reason = "make the variables; build the model first to avoid that"
+    elif saved["repeats_first_step"]:
+        reason = "trace its tf.function with the values that it started with; a tf.Variable avoids that"
+    if reason:
+        job.notice(f"step {numbers[0]} runs once more, to {reason}")
         yield numbers[0]
+        state.note_first_step()
     if not state.difference(saved):
-        state.restore(saved, steps_run=int(repeats))
+        state.restore(saved, steps_run=int(bool(reason)))

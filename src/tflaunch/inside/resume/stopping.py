@@ -13,19 +13,22 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, Callable, ContextManager, NoReturn
 
 from tflaunch.inside.job import Job
 from tflaunch.protocol.ledger import STOP_MARK
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+HANDLED = (*SIGNALS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # Only the main thread can set or run handlers, so other threads ask it to with this signal.
 CALL_MAIN_SIGNAL = signal.SIGRTMAX - 4
 # The part of deploy.grace for which a script's handler waits for a step, and a signal for validation.
 PATIENCE = 0.25
 _LIBC = ctypes.CDLL(None)
+Around = Callable[[], ContextManager[None]]
 
 
 class Guard:
@@ -92,23 +95,47 @@ def prepare(job: Job) -> None:
         signals.main_listens = True
 
 
-def scripts_handlers(job: Job) -> list[object]:
-    numbers: list[int] = [*SIGNALS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
-    handlers = {number: signal.getsignal(number) for number in numbers}
+@contextlib.contextmanager
+def around_handlers(job: Job, around: Around) -> Iterator[None]:
+    """Within this, the script's own signal handlers run in that context."""
     signals = job.state(_Signals)
-    handlers.update({number: was for number, was in signals.previous.items() if handlers[number] == signals.handle})
-    return [each for each in handlers.values() if callable(each) and each is not signal.default_int_handler]
+    signals.observers.append(around)
+    signals.update(job)
+    try:
+        yield
+    finally:
+        signals.observers.remove(around)
+        signals.update(job)
+
+
+def _has_own_handler(job: Job) -> bool:
+    signals = job.state(_Signals)
+    handlers = (signal.getsignal(number) for number in HANDLED)
+    return any(isinstance(each, _Observed) for each in (*handlers, *signals.previous.values()))
 
 
 def script_was_signalled(job: Job) -> bool:
     """Whether a handler of the script's may have been told to end training."""
-    is_stopping = bool(scripts_handlers(job)) and Path(str(job.plan.fit_ledger), STOP_MARK).exists()
+    is_stopping = _has_own_handler(job) and Path(str(job.plan.fit_ledger), STOP_MARK).exists()
     return job.state(_Signals).script_got_one or is_stopping
+
+
+class _Observed:
+    def __init__(self, handler: Callable[[int, FrameType | None], object], observers: list[Around]) -> None:
+        self.handler = handler
+        self.observers = observers
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        with contextlib.ExitStack() as stack:
+            for around in self.observers:
+                stack.enter_context(around())
+            self.handler(number, frame)
 
 
 class _Signals:
     def __init__(self) -> None:
         self.guards: list[Guard] = []
+        self.observers: list[Around] = []
         self.previous: dict[int, Any] = {}
         # The signal that ends the process once every loop has saved.
         self.fatal: int | None = None
@@ -129,10 +156,17 @@ class _Signals:
 
     def serve(self, job: Job) -> None:
         """In the main thread: set or remove the handlers, and run those of the script that have waited long enough."""
+        if not self.guards:
+            self._remove()
+        for number in HANDLED:
+            present = signal.getsignal(number)
+            if isinstance(present, _Observed):
+                if not self.observers:
+                    signal.signal(number, present.handler)
+            elif self.observers and callable(present) and present not in (self.handle, signal.default_int_handler):
+                signal.signal(number, _Observed(present, self.observers))
         if self.guards and self._scripts_wakeup is None:
             self._install(job)
-        elif not self.guards:
-            self._remove()
         for guard in self.guards:
             while guard.deferred and time.monotonic() >= guard.deferred[0][1] + PATIENCE * job.plan.grace_s:
                 self.run_scripts_handler(guard, guard.deferred.pop(0)[0], None)

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from types import ModuleType
 
 from tflaunch.inside.job import Job
+from tflaunch.inside.watch.process import Process
 
 GENERATORS = ("random", "numpy.random")
 
@@ -19,6 +21,10 @@ GENERATORS = ("random", "numpy.random")
 class SharedSeed:
     def __init__(self) -> None:
         self.in_use = False
+        # This process's. The same process of another worker, or of the next run, has the same.
+        self.value = 0
+        # How many of NumPy's generators have been made without a seed.
+        self.unseeded_generators = 0
         # The `seed` function of each generator that the script has not seeded itself.
         self.generators: dict[str, Callable[..., None]] = {}
         self.datasets = itertools.count(1)
@@ -44,8 +50,26 @@ def install(job: Job) -> None:
     # Deterministic kernels refuse to run without a seed.
     fixed.value = plan.seed or 0 if plan.seed is not None or plan.deterministic else None
     shared.in_use = fixed.value is None and plan.shared_seed is not None
+    shared.value = job.state(Process).seed_from(plan.shared_seed or 0)
+    if plan.checkpoint_dir and plan.shared_seed is not None and not plan.peers:
+        job.imports.after("numpy.random", _seed_new_generators, shared)
     for name in GENERATORS if fixed.value is not None or shared.in_use else ():
         job.imports.after(name, _seed, job)
+
+
+def _seed_new_generators(shared: SharedSeed, numpy_random: ModuleType) -> None:
+    """Such as `default_rng()`, or that of Optuna's sampler. In a fork they stay the system's."""
+    import random
+
+    from_system, pid = numpy_random.bit_generator.randbits, os.getpid()
+
+    def random_bits(count: int) -> int:
+        if os.getpid() != pid:
+            return int(from_system(count))
+        shared.unseeded_generators += 1
+        return random.Random(f"{shared.value} {shared.unseeded_generators}").getrandbits(count)
+
+    numpy_random.bit_generator.randbits = random_bits
 
 
 def _seed(job: Job, generator: ModuleType) -> None:
@@ -53,7 +77,7 @@ def _seed(job: Job, generator: ModuleType) -> None:
     if (fixed := job.state(FixedSeed).value) is not None:
         seed(fixed)
     elif shared.in_use:
-        seed(job.plan.shared_seed)
+        seed(shared.value)
         shared.generators[generator.__name__] = seed
 
         @functools.wraps(seed)

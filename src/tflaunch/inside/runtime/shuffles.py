@@ -29,7 +29,7 @@ class _ArrayInput(threading.local):
 def _next_seed(job: Job) -> int | None:
     shared = job.state(SharedSeed)
     if shared.in_use and tf.executing_eagerly() and not compat.has_global_seed():
-        return (job.plan.shared_seed or 0) + next(shared.datasets)
+        return shared.value + next(shared.datasets)
     return None
 
 

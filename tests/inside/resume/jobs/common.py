@@ -6,6 +6,7 @@ A scenario runs in a fork, and prints lines of JSON. With STOP in the environmen
 import contextlib
 import json
 import os
+import posix
 import signal
 import sys
 import zlib
@@ -35,7 +36,8 @@ def note(kind, value=1):
 
 
 def is_first_run():
-    return "STOP" in os.environ
+    """From the copy that tflaunch does not watch, as a real signal is no change to the job."""
+    return b"STOP" in posix.environ
 
 
 def stop(number=signal.SIGTERM):
@@ -78,6 +80,7 @@ def rows():
 
 def main():
     global NAME
+    os.environ.get("EDIT")  # Tests change this in place of the code.
     keras.Model  # noqa: B018  (TensorFlow imports Keras on first use)
     for NAME in sys.argv[1:]:
         print("====", NAME, file=sys.stderr, flush=True)

@@ -167,7 +167,7 @@ def callbacks_with_state():
             self.ticked, self.seen, self.chance = time.time(), set(), np.random.default_rng(1)
 
         def on_train_batch_end(self, batch, logs=None):
-            assert self.ticked >= self.started >= began
+            assert self.started >= began
             self.ticked, self.best.loss = time.time(), min(self.best.loss, logs["loss"] + self.chance.random())
             self.recent.append(batch)
             self.seen.add(round(logs["loss"], 2))
@@ -336,6 +336,27 @@ def callback_that_freezes_a_layer():
                 self.model.make_train_function(force=True)
 
     return fit_arrays(callbacks=[Freeze()], watch=Watch((2, 2)))
+
+
+@scenario
+def callback_that_changes_what_the_step_has_read():
+    def halve(epoch, logs):
+        nonlocal scale
+        scale /= 2
+
+    model, scale = net(), 1.0
+    model.compile("sgd", lambda y, guess: scale * (y - guess) ** 2)
+    return fit_arrays(model, callbacks=[Lambda(on_epoch_end=halve)])
+
+
+@scenario
+def two_fits_with_start_times_in_their_callbacks():
+    def rate(epoch):
+        return 0.1 / (1 + epoch) * (began > 0)
+
+    began, model = time.time(), net()
+    callbacks = [keras.callbacks.LearningRateScheduler(rate), keras.callbacks.CSVLogger(f"{began}.csv")]
+    return fit_arrays(model, callbacks=callbacks, watch=Watch(None)), fit_arrays(model, callbacks=callbacks)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Hand-written loops that are stopped on their way."""
 
 import collections
+import datetime
 import signal
 import threading
+import time
 import types
 
 import numpy as np
@@ -164,42 +166,71 @@ def finished_loop_with_state_that_cannot_be_saved():
     weight, run = tf.Variable(1.0), types.SimpleNamespace(lock=None)
     for _ in tflaunch.steps(3, weight=weight):
         run.lock = threading.Lock()
-    return run.lock is None, fit_arrays()
-
-
-def changed():
-    """The stopped run has had another value."""
-    return 2.0 if is_first_run() else 3.0
+    return run.lock.locked(), fit_arrays()
 
 
 @scenario
-def finished_loop_with_another_loss():
-    model = net(keras.Input((3,)))
-    model.compile("sgd", keras.losses.Huber(changed()))
-    for _ in tflaunch.steps(2, model=model):
-        model.train_on_batch(X, Y)
-    return model.get_weights(), stop()
+def loop_whose_position_is_a_time():
+    start = int(time.time()) // 86400 * 86400
+    cursor, total = start, tf.Variable(0)
+    for step in tflaunch.steps(10, total=total):
+        total.assign_add((cursor - start) // 3600)
+        cursor += 3600
+        stopping_at_3(step)
+    return int(total)
+
+
+Sample = collections.namedtuple("Sample", "step value")
 
 
 @scenario
-def finished_loops_with_other_options():
-    class Options:
-        def __init__(self):
-            self.scale, self.noise = changed(), 0.1
+def loop_with_a_scaler_a_large_array_and_objects():
+    from sklearn.preprocessing import StandardScaler
 
-    def noise():
-        return options["noise"] + settings.noise
+    scaler, visits, samples, unused = StandardScaler(), np.zeros(3_000_000), [], iter(range(9))
+    words, last = collections.Counter(), None
+    for step in tflaunch.steps(6):
+        scaler.partial_fit(X[step::6])
+        visits[step * 7 + 1] += 1
+        samples.append(Sample(step, tf.constant(step)))
+        words["ab"[step % 2]] += 1
+        last = (last or datetime.date(2020, 1, 1)) + datetime.timedelta(days=1)
+        stopping_at_3(step)
+    values = [int(each.value + each.step) for each in samples]
+    return scaler.mean_, visits.nonzero()[0], values, words.most_common(), str(last), unused is not None
 
-    weights, factor = [tf.Variable(1.0) for _ in range(3)], changed()
-    options, settings = {"scale": 1.0, "noise": 0.1}, Options()
-    for _ in tflaunch.steps(2, weight=weights[0]):
-        weights[0].assign_add(noise() * settings.scale)
-    options["scale"], settings.scale = changed(), 1.0
-    for _ in tflaunch.steps(2, weight=weights[1]):
-        weights[1].assign_add(noise() * options["scale"])
-    for _ in tflaunch.steps(2, weight=weights[2]):
-        weights[2].assign_add(sum(each * factor for each in (1, 2)))
-    return [float(each) for each in weights], stop()
+
+@scenario
+def loop_that_changes_what_its_trace_has_read():
+    weight, rate = tf.Variable(1.0), 1.0
+
+    @tf.function
+    def train():
+        weight.assign_add(rate)
+
+    for step in tflaunch.steps(8, weight=weight):
+        train()
+        rate /= 2
+        stopping_at_3(step)
+    return float(weight), rate
+
+
+@scenario
+def loop_that_draws_with_a_seed():
+    weight = tf.Variable(1.0)
+    for step in tflaunch.steps(6, weight=weight):
+        weight.assign_add(tf.random.normal([], seed=1))
+        stopping_at_3(step)
+    return float(weight)
+
+
+@scenario
+def loop_that_makes_generators_without_a_seed():
+    draws = set()
+    for step in tflaunch.steps(8):
+        draws.add(np.random.default_rng().random())
+        stopping_at_3(step)
+    return len(draws)
 
 
 if __name__ == "__main__":

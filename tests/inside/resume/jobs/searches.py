@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import posix
 import signal
 import sys
 import time
@@ -20,7 +21,7 @@ STEPS = itertools.count(1)
 class Progress(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
         print("step", flush=True)
-        if str(next(STEPS)) == os.environ.get("STOP_AT"):
+        if b"%d" % next(STEPS) == posix.environ.get(b"STOP_AT"):
             os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(0.01)
 

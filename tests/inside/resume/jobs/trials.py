@@ -1,8 +1,8 @@
-"""Trials from one line that differ only in dropout and batch size. `skip` leaves out those that are on record."""
+"""Trials that differ only in dropout and batch size. With a file `skip`, it leaves out those that are on record."""
 
 import os
+import posix
 import signal
-import sys
 from pathlib import Path
 
 import keras
@@ -13,12 +13,12 @@ x = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
 
 def begin(epoch, logs):
     print("epoch", trial, epoch)
-    if "STOP" in os.environ and (trial, epoch) == (1, 2):
+    if b"STOP" in posix.environ and (trial, epoch) == (1, 2):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
 for trial, (dropout, batch) in enumerate([(0.1, 8), (0.3, 16), (0.5, 32)]):
-    if "skip" in sys.argv and Path(f"loss-{trial}").exists():
+    if Path("skip").exists() and Path(f"loss-{trial}").exists():
         continue
     keras.utils.set_random_seed(trial)
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dropout(dropout), keras.layers.Dense(1)])

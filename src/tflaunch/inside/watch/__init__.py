@@ -1,0 +1,1 @@
+"""Observing what a job reads, for its fingerprint."""
