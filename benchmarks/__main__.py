@@ -19,6 +19,7 @@ BENCHMARKS = {
     "trial": training.trial,
     "rows": workers.own_rows,
     "save": checkpoints.save,
+    "reuse": checkpoints.reuse,
 }
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)

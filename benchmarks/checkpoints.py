@@ -1,9 +1,12 @@
-"""How long a save pauses training with 500 MB of variables, beside `save_weights`, and the memory that it takes."""
+"""What checkpoints cost: the pause and memory of a save, and the time to take a key and a fingerprint."""
 
 import contextlib
+import functools
 import shutil
 
-from benchmarks.pairs import report
+import numpy as np
+
+from benchmarks.pairs import compare, report
 from tests.support import Machine
 
 SIZE_MIB = 500e6 / 2**20
@@ -63,3 +66,73 @@ def save(scratch):
         report("a save's pause / save_weights", 0.5, figures(*saving, "train.py", PAIRS + 1, "time"), "s")
         extra = [(peak(*saving) - peak(), SIZE_MIB) for _ in range(STARTS)]
         report("memory that saving adds / the variables", 1, extra, "MiB")
+
+
+# Each prints the seconds from its first line to its first step, or to its end.
+START = """
+import time
+start = time.monotonic()
+import glob, sys, keras, numpy as np
+
+class FirstStep(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        print(time.monotonic() - start)
+        self.model.stop_training = True
+
+def dense(width):
+    model = keras.Sequential([keras.Input((width,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model
+"""
+SCRIPTS = {
+    "array_job.py": """
+x = np.random.default_rng(0).random((1_000_000, 100), "float32")
+dense(100).fit(x, x[:, :1], verbose=0, callbacks=[FirstStep()])
+""",
+    "mobilenet_job.py": """
+augment = [keras.layers.RandomFlip("horizontal"), keras.layers.RandomRotation(0.1), keras.layers.RandomZoom(0.1)]
+base = keras.applications.MobileNetV2((32, 32, 3), alpha=0.35, include_top=False, weights=None, pooling="avg")
+model = keras.Sequential([keras.Input((32, 32, 3)), *augment, base, keras.layers.Dense(3, "softmax")])
+model.compile("adam", "sparse_categorical_crossentropy")
+model.fit(np.zeros((96, 32, 32, 3), "float32"), np.zeros(96), batch_size=16, verbose=0, callbacks=[FirstStep()])
+""",
+    "files_job.py": """
+x = np.stack([np.load(name) for name in sorted(glob.glob(f"rows/{sys.argv[1]}/*.npy"))])
+dense(64).fit(x, x[:, :1], epochs=3, verbose=0)
+print(time.monotonic() - start)
+""",
+    "fits_job.py": """
+model = dense(4)
+for number in range(int(sys.argv[1])):
+    model.fit(np.full((4, 4), number), np.zeros((4, 1)), verbose=0)
+print(time.monotonic() - start)
+sys.exit(1)
+""",
+}
+FILES, FITS, REUSE_PAIRS = 100_000, 300, 5
+
+
+def reuse(scratch):
+    with contextlib.closing(Machine(scratch, None, None)) as machine:
+        for name, text in SCRIPTS.items():
+            machine.write(name, START + text)
+        for number in range(FILES):
+            (folder := machine.dir / f"rows/{number % 10}").mkdir(parents=True, exist_ok=True)
+            np.save(folder / f"{number}.npy", np.full(64, number / FILES, "float32"))
+
+        def seconds(name, *arguments, saving=True, runs=1):
+            shutil.rmtree(machine.dir / "saved", ignore_errors=True)
+            command = "run", *(("--set", "checkpoint.dir=saved") if saving else ()), name
+            return sum(float(machine.tflaunch(*command, *arguments, timeout=None).stdout) for _ in range(runs))
+
+        def beside_none(title, goal, *job):
+            compare(title, goal, lambda: seconds(*job), lambda: seconds(*job, saving=False), REUSE_PAIRS)
+
+        beside_none("first step with a 400 MB array / without checkpoints", 1.2, "array_job.py")
+        beside_none("first step of MobileNetV2 / without checkpoints", 1.2, "mobilenet_job.py")
+        beside_none("a script that reads 100,000 files / without checkpoints", 1.05, "files_job.py", "*")
+        compare(
+            "100,000 files / 10,000", 10, lambda: seconds("files_job.py", "*"), lambda: seconds("files_job.py", 0), 2
+        )
+        many, few = (functools.partial(seconds, "fits_job.py", count, runs=2) for count in (FITS, FITS // 10))
+        compare("300 fits and their rerun / 30", 10, many, few, 2)

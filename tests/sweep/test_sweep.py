@@ -1,6 +1,7 @@
 """`tflaunch sweep` on the simulated driver, with plain Python programs as trials."""
 
 import csv
+import hashlib
 import json
 import os
 import pty
@@ -12,7 +13,7 @@ import pytest
 
 from tests.jobs.support import is_alive, listed
 from tests.simulator import card
-from tests.support import wait_until
+from tests.support import ROOT, wait_until
 
 # Notes its value, GPU and pid. It waits while there is a file `hold-VALUE`, and fails if there is a `fail-VALUE`.
 TRIAL = """
@@ -25,6 +26,9 @@ while os.path.exists("hold-" + value):
     time.sleep(0.02)
 sys.exit("it broke" if os.path.exists("fail-" + value) else 0)
 """
+
+
+SEED = "the spec's runtime.seed"
 
 
 def started(m, count=0):
@@ -152,7 +156,7 @@ def test_every_kind_of_change_is_refused_until_the_user_chooses(cpu):
     prepare(cpu)
     files = {
         "t.py": f"import helper, json; json.load(open('config.json')); open('out.txt', 'a').write('.')\n{TRIAL}",
-        "../elsewhere/helper.py": "RATE = 1",
+        str(cpu.root / "elsewhere/helper.py"): "RATE = 1",
         "config.json": "{}",
         "run.sh": 'python t.py "$@"',
         "devices.yaml": "env: {PYTHONPATH: ../elsewhere}",
@@ -170,7 +174,7 @@ def test_every_kind_of_change_is_refused_until_the_user_chooses(cpu):
         cpu.write(name, text + ("\nruntime: {seed: 1}" if name == "devices.yaml" else "\n"))
         refused = run()
         assert (refused.returncode, refused.stdout) == (78, "")
-        assert f"a change to {name.replace('devices.yaml', 'the spec')}\n" in refused.stderr
+        assert f"a change to {name.replace('devices.yaml', SEED)}\n" in refused.stderr
         assert "--fresh" in refused.stderr and "--resume" in refused.stderr
         cpu.write(name, text)
     assert "a change to the command" in run(more=["more"]).stderr
@@ -229,7 +233,7 @@ def test_a_detached_sweep_has_its_folder_to_itself_and_notices_an_edit_while_it_
 
 
 def test_settings_outside_the_project_or_dated_ahead_or_oddly_named_are_watched(cpu):
-    names = "../common/base.json", "ahead.json", "my settings.ini", "arguments"
+    names = str(cpu.root / "common/base.json"), "ahead.json", "my settings.ini", "arguments"
     for name in names:
         cpu.write(name, "")
     os.utime(cpu.dir / "ahead.json", (2**32, 2**32))
@@ -363,3 +367,55 @@ def test_a_fresh_sweep_in_a_copy_of_the_project_leaves_the_originals_checkpoints
     assert (copy / name).exists() == shared
     sweep(cpu, "--fresh", over="x=a")
     assert not original.exists()
+
+
+def test_fresh_keeps_the_earlier_results_until_every_trial_has_succeeded(cpu):
+    prepare(cpu)
+    sweep(cpu)
+    cpu.write("fail-a", "")
+    assert sweep(cpu, "--fresh").returncode == 1
+    (aside,) = cpu.dir.glob("sweeps/t/set-aside/*")
+    assert "2 skipped" in sweep(cpu, "--report", aside).stderr
+    (cpu.dir / "fail-a").unlink()
+    assert sweep(cpu).returncode == 0
+    assert not aside.parent.exists()
+
+
+def test_a_project_that_is_renamed_keeps_its_results_and_checkpoints(cpu):
+    prepare(cpu, spec="checkpoint: {dir: ck}")
+    cpu.write("fail-b", "")
+    sweep(cpu)
+    cpu.write(f"ck/sweep-{json.loads((cpu.dir / 'sweeps/t/sweep.json').read_text())['id']}/trial-1/fit-0.ckpt", "")
+    cpu.dir = cpu.dir.rename(cpu.root / "renamed")
+    assert "1 skipped (already succeeded)\n  1 to resume from a checkpoint" in sweep(cpu).stderr
+
+
+@pytest.fixture
+def released(cpu):
+    """A sweep of 0.2.0 whose second trial has failed, as if it had run in this folder."""
+    shutil.copytree(ROOT / "tests/stored/sweep-v1", cpu.dir, dirs_exist_ok=True)
+    (cpu.dir / "t.txt").rename(cpu.dir / "t.py")
+    for log in cpu.dir.glob("sweeps/t/*/inputs.jsonl"):
+        log.write_text(log.read_text().replace("/project", str(cpu.dir)))
+    identity = json.loads((cpu.dir / "sweeps/t/sweep.json").read_text())
+    identity["hashes"]["the working folder"] = hashlib.sha256(json.dumps(str(cpu.dir)).encode()).hexdigest()
+    cpu.write("sweeps/t/sweep.json", json.dumps(identity))
+    cpu.write("ran", "ab")
+    return cpu
+
+
+def test_a_released_sweep_goes_on_unless_it_has_changed(released):
+    script = (released.dir / "t.py").read_text()
+    released.write("t.py", script + "# edited")
+    assert "a change to t.py\n" in sweep(released).stderr
+    released.write("t.py", script)
+    assert (sweep(released).returncode, (released.dir / "ran").read_text()) == (0, "abb")
+    released.write("t.py", script + "# edited")
+    assert sweep(released).returncode == 78
+
+
+def test_a_released_sweep_that_has_finished_is_used_with_resume(released):
+    result = released.dir / "sweeps/t/trial-1/result.json"
+    result.write_text(result.read_text().replace("failed", "succeeded"))
+    assert "2 trials from an earlier tflaunch" in sweep(released).stderr
+    assert "2 skipped" in sweep(released, "--resume").stderr

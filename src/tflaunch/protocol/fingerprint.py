@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Tuple
@@ -104,6 +105,23 @@ class Log:
     def add(self, *entries: Entry) -> None:
         with self.path.open("ab") as file:
             file.write(b"\n" + encode(entries))
+
+    def move_to(self, folder: str) -> None:
+        """For a run in another working folder. What lay beside the old one may have been moved or copied with it."""
+        old, new = self.header.folder, folder
+        while os.path.basename(old) == os.path.basename(new) != "":
+            old, new = os.path.dirname(old), os.path.dirname(new)
+
+        def moved(name: str) -> str:
+            there = new + name[len(old) :]
+            return there if name.startswith(f"{old}/") and os.path.exists(re.sub(r"[^/]*\*.*", "", there)) else name
+
+        self.header = self.header._replace(folder=folder)
+        if old != new:
+            self.entries = [
+                (kind, moved(name), list(map(moved, state)) if kind == LISTING else state)
+                for kind, name, state in self.entries
+            ]
 
     def named(self, kind: str) -> list[str]:
         return [name for each, name, _ in self.entries if each == kind]

@@ -120,7 +120,8 @@ class SweepFolder:
     def _trials(self, numbers: Iterable[int]) -> Trials:
         entries: dict[int, list[Entry]] = {}
         for trial in numbers:
-            log = Log.open(self.of(trial) / FINGERPRINT)
+            if log := Log.open(self.of(trial) / FINGERPRINT):
+                log.move_to(self.header.folder)
             entries[trial] = log.entries if log else entries_of_1(self.of(trial), self.header)
         return Trials(self.header, self._search, entries, {trial: self.environ_of(trial) for trial in entries})
 

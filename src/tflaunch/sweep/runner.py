@@ -91,6 +91,8 @@ class Runner:
         (folder / LOG).touch(0o600)
         resumes = self._folder.has_checkpoint(number)
         earlier = Log.open(folder / FINGERPRINT) if resumes else None
+        if earlier:
+            earlier.move_to(self._folder.header.folder)
         Log.create(folder / FINGERPRINT, self._folder.header, earlier.entries if earlier else ())
         entry = own.new_entry(f"{self._name}.{number}", "", target.arguments, spec.deploy.grace)
         entry.log = os.fsencode(folder / LOG)

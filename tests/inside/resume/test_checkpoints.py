@@ -18,11 +18,6 @@ VERSION_1_OF_A_LOOP = ROOT / "tests/stored/checkpoints-v1-of-a-loop"
 VERSION_2, VERSION_2_RELEASES = ROOT / "tests/stored/checkpoints-v2", (("3", "11"), "2.22.0", "3.16.0")
 
 
-def job_of_version_1(machine):
-    """Version 1 knows a fit by the number or the text of its line, so the text must be what it was then."""
-    return machine.write("job.py", JOB.read_text().replace('Progress("first"), Rates()', 'Progress("first")'))
-
-
 def stored(machine):
     return {path.name: path.read_bytes() for path in machine.dir.glob("saved/fit*")}
 
@@ -30,8 +25,10 @@ def stored(machine):
 @pytest.mark.slow
 def test_version_1_checkpoints_resume_and_are_kept_until_the_job_exits_0(cpu, uninterrupted):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
-    finished = cpu.tflaunch(*SAVING, job_of_version_1(cpu), "--status", "5")
-    assert (steps(finished.stdout)[0], finished.stderr.count("has format version 1")) == ("second 1 0", 2)
+    refused = cpu.tflaunch(*SAVING, JOB)
+    assert (refused.returncode, "is a finished one from an earlier tflaunch" in refused.stderr) == (78, True)
+    finished = cpu.tflaunch(*SAVING, "--resume", JOB, "--status", "5")
+    assert steps(finished.stdout)[0] == "second 1 0"
     # The stored epochs were computed on another processor.
     assert learnt(finished, 5)["second"]["loss"] == pytest.approx(uninterrupted["second"]["loss"], abs=1e-4)
     assert sorted(stored(cpu)) == ["fit-0.ckpt", "fit-1.ckpt"]
@@ -40,12 +37,28 @@ def test_version_1_checkpoints_resume_and_are_kept_until_the_job_exits_0(cpu, un
 @pytest.mark.slow
 def test_version_2_checkpoints_resume(cpu, uninterrupted):
     shutil.copytree(VERSION_2, cpu.dir / "saved")
-    finished = cpu.tflaunch(*SAVING, JOB)
+    finished = cpu.tflaunch(*SAVING, "--resume", JOB)
     assert learnt(finished)["second"]["loss"] == pytest.approx(uninterrupted["second"]["loss"], abs=1e-4)
     if (platform.python_version_tuple()[:2], NEWEST.tensorflow, NEWEST.keras) == VERSION_2_RELEASES:
         assert steps(finished.stdout)[0] == "second 1 3", finished.stderr
     else:  # Other releases may trace another graph.
         assert steps(finished.stdout)[0] == "second 1 3" or "is kept: it differs in" in finished.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "folder"), [("fit", "checkpoints-v2-of-arrays"), ("loop", "checkpoints-v2-of-a-loop")]
+)
+def test_unfinished_version_2_checkpoints_resume_by_themselves(cpu, kind, folder):
+    """They were made by jobs/released.py with STOP set."""
+    shutil.copytree(ROOT / "tests/stored" / folder, cpu.dir / "saved")
+    if kind == "fit":
+        other = cpu.tflaunch(*SAVING, JOBS / "released.py", kind, "0.2")
+        assert (other.stdout.count("step"), "differs in its optimizer" in other.stderr) == (15, True)
+    plain, resumed = (cpu.run(*start, JOBS / "released.py", kind) for start in (["python"], ["tflaunch", *SAVING]))
+    assert resumed.stdout.replace("step 1\n", "").splitlines()[:-1] == plain.stdout.splitlines()[7:-1], resumed.stderr
+    assert float(resumed.stdout.split()[-1]) == pytest.approx(float(plain.stdout.split()[-1]), abs=1e-4)
+    assert list((cpu.dir / "saved").iterdir()) == []
 
 
 def losses(machine):
@@ -54,8 +67,9 @@ def losses(machine):
 
 @pytest.mark.full
 def test_trials_that_the_rerun_leaves_out_lend_their_model_to_no_other(cpu):
+    cpu.write("skip", "")
     assert cpu.tflaunch(*SAVING, JOBS / "trials.py", env={"STOP": "1"}).returncode == 143
-    finished = cpu.tflaunch(*SAVING, JOBS / "trials.py", "skip")
+    finished = cpu.tflaunch(*SAVING, JOBS / "trials.py")
     assert (losses(cpu), "epoch 1 1" in finished.stdout, stored(cpu)) == (["0.832", "0.716", "2.909"], False, {})
 
 
@@ -65,10 +79,11 @@ def test_a_loops_finished_version_1_checkpoints_are_kept_and_trained_again(cpu, 
     shutil.copytree(VERSION_1_OF_A_LOOP, cpu.dir / "saved")
     finished_trial = stored(cpu)["fit-0.ckpt"]
     cpu.write("loss-0", "0.832" if skips else "")
-    finished = cpu.tflaunch(*SAVING, JOBS / "trials.py", *["skip"] * skips)
+    if skips:
+        cpu.write("skip", "")
+    finished = cpu.tflaunch(*SAVING, "--resume", JOBS / "trials.py")
     assert (losses(cpu), stored(cpu)["fit-0.ckpt"]) == (["0.832", "0.716", "2.909"], finished_trial)
-    assert "does not record which iteration of this loop it is from" in finished.stderr
-    assert ("epoch 1 0" in finished.stdout) == skips
+    assert "it could be another fit's of this job" in finished.stderr
 
 
 @pytest.mark.slow
@@ -77,7 +92,7 @@ def test_another_models_checkpoints_are_kept_and_end_nothing(cpu):
     before = stored(cpu)
     finished = cpu.tflaunch(*SAVING, JOB, "--units", "6")
     assert (finished.returncode, steps(finished.stdout)[0], stored(cpu)) == (0, "first 0 0", before)
-    assert "a different model: number 0 of its variables is float32[4, 5], and here float32[4, 6]" in finished.stderr
+    assert "is kept: it differs in its shapes" in finished.stderr
 
 
 def cut_short(path):
@@ -108,7 +123,7 @@ def test_a_damaged_checkpoint_is_refused_and_kept(cpu, damage, said):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
     damage(cpu.dir / "saved/fit-0.ckpt")
     before = stored(cpu)
-    finished = cpu.tflaunch(*SAVING, job_of_version_1(cpu))
+    finished = cpu.tflaunch(*SAVING, "--resume", JOB)
     assert (finished.returncode, finished.stdout, stored(cpu)) == (78, "", before)
     assert said in finished.stderr
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tflaunch.protocol.fingerprint import Log
+
 SCRIPT = """
 import json, keras, numpy as np, tensorflow as tf
 seen = []
@@ -40,13 +42,15 @@ def test_a_resumed_run_with_no_seed_goes_on_with_the_next_order(cpu):
         rows = np.arange(40, dtype="float32")[:, None] / 40
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
         model.compile("sgd", "mse")
-        stop = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: str(n) == os.getenv("STOP") and os._exit(1))
+        stop = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: n == 3 and os.path.exists("stop") and 1 / 0)
         model.fit(rows, rows, batch_size=4, epochs=5, verbose=0, callbacks=[stop])
         print(model.get_weights())
     """
     cpu.write("job.py", script)
-    assert cpu.tflaunch("run", "--set", "checkpoint.dir=stopped", "job.py", env={"STOP": "3"}).returncode == 1
-    (seed,) = cpu.dir.glob("stopped/seed.*")
-    cpu.write(f"whole/{seed.name}", "")
+    stop = cpu.write("stop", "")
+    assert cpu.tflaunch("run", "--set", "checkpoint.dir=stopped", "job.py").returncode == 1
+    stop.unlink()
+    (log,) = cpu.dir.glob("stopped/*.fingerprint")
+    cpu.write(f"whole/seed.{Log(log).header.seed}", "")
     whole, resumed = (cpu.tflaunch("run", "--set", f"checkpoint.dir={name}", "job.py") for name in ("whole", "stopped"))
     assert (resumed.stdout, "had done 3 of 5" in resumed.stderr) == (whole.stdout, True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import contextlib
 import copy
 import datetime
 import functools
+import itertools
 import pathlib
 import random
 import sys
@@ -41,6 +43,7 @@ _MAKERS: dict[str, Callable[..., object]] = {
     "date": datetime.date.fromisoformat,
     "timedelta": datetime.timedelta,
     "path": pathlib.Path,
+    "count": itertools.count,
 }
 
 
@@ -211,6 +214,8 @@ class Changes:
             return TAG, kind.__name__, value.isoformat()
         elif kind is datetime.timedelta:
             return TAG, "timedelta", value.days, value.seconds, value.microseconds
+        elif kind is itertools.count:
+            return (TAG, "count", *ast.literal_eval(f"[{repr(value)[len('count(') : -1]}]"))
         elif isinstance(value, pathlib.Path):
             return TAG, "path", str(value)
         elif snapshot.is_plain(value):

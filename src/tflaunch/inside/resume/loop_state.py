@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import io
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Iterator
@@ -128,6 +130,8 @@ class LoopState:
                 self._job.notice("warning: an iterator of the loop's is not moved on, as the script no longer has it")
             elif entry["position"] is not None:
                 compat.restore_iterator(iterator, entry["position"].tobytes())
+            elif "left" in entry:
+                collections.deque(itertools.islice(iterator, max(0, operator.length_hint(iterator) - entry["left"])), 0)
             elif (count := saved["epoch"] - steps_run) > 0:
                 self._job.notice(f"skipping {count} items of the loop's {type(iterator).__name__}, one for each step")
                 next(itertools.islice(iterator, count - 1, None), None)
@@ -141,7 +145,9 @@ class LoopState:
                     yield {"place": place, "position": np.frombuffer(position, np.uint8)}
                     continue
                 self._unserializable.add(id(iterator))
-            if is_kept and ((now := self._state_of(iterator)) is None or now != self._iterators_at_start[place]):
+            if is_kept and hasattr(iterator, "__length_hint__"):
+                yield {"place": place, "position": None, "left": operator.length_hint(iterator)}
+            elif is_kept and ((now := self._state_of(iterator)) is None or now != self._iterators_at_start[place]):
                 yield {"place": place, "position": None}
 
     def _state_of(self, iterator: Any) -> object:
@@ -177,7 +183,7 @@ class LoopState:
         return found
 
     def _has_unbuilt_model(self, saved: dict[str, Any]) -> bool:
-        owners = (each for path, each in self._reach.owners.items() if path in (saved["owners"] or self._reach.owners))
+        owners = (each for path, each in self._reach.owners.items() if path in saved["owners"])
         return not all(getattr(each, "built", True) for each in owners if hasattr(each, "layers"))
 
     def _optimizers(self) -> list[Any]:
@@ -194,7 +200,7 @@ class LoopState:
 def _is_input(value: object) -> bool:
     if isinstance(value, io.IOBase):
         return not value.closed and value.readable() and not value.writable() and value is not sys.stdin
-    return isinstance(value, Iterator)
+    return isinstance(value, Iterator) and not isinstance(value, itertools.count)
 
 
 def _keras_seeds() -> ModelAdapter | None:

@@ -288,8 +288,10 @@ class Claim:
         """This worker's share of the logs of that run, which may have had more workers."""
         plan = self.job.plan
         paths = ledger.workers_logs(owner.log.path)[plan.rank :: len(plan.peers) or 1]
-        logs = (owner.log if path == owner.log.path else Log.open(path) for path in paths)
-        return [(log, owner.until if log is owner.log else len(log.entries)) for log in logs if log]
+        logs = list(filter(None, (owner.log if path == owner.log.path else Log.open(path) for path in paths)))
+        for log in logs:
+            log.move_to(self._watcher.project.folder)
+        return [(log, owner.until if log is owner.log else len(log.entries)) for log in logs]
 
     def _changes_since(self, name: str) -> list[Change]:
         if not (owner := self._owners().get(name)):

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import io
+import itertools
 import os
 import pickle
 import sys
@@ -140,7 +141,7 @@ class Reach:
 
     def state_of(self, value: object) -> object:
         """Equal while the value is unchanged."""
-        if isinstance(value, SCALARS):
+        if isinstance(value, (*SCALARS, itertools.count)):
             return type(value).__name__, value if isinstance(value, (str, bytes)) else repr(value)
         if self.holds(value) or (checksum := checksum_of(value, self)) is None:
             return id(value), len(value) if isinstance(value, CONTAINERS) and not self.holds(value) else 0

@@ -84,7 +84,8 @@ def _loop(saved: dict[str, Any]) -> dict[str, Any]:
     )
     return {
         "owners": None,
-        "optimized": [numbers for numbers in saved["optimized"] if numbers],
+        # Its numbers for the weights are not ours, so the first step runs once more and builds the optimizers.
+        "optimized": [],
         "iterators": [{"place": None, "position": position} for position in saved["iterators"]],
         "generators": [(TAG, "generator", state, "") for state in saved["generators"]],
         "changes": list(map(_entry, [*results, *saved["changes"]])),

@@ -121,7 +121,8 @@ class Watcher:
         """Returns the names that the pattern gives, unless it was noted before."""
         if not (self._counts(pattern, by_project) and self._is_new(fingerprint.LISTING, pattern)):
             return []
-        relative = self.project.portable(pattern.replace(glob.escape(self.project.root), self.project.root, 1))
+        unescaped = pattern.replace(glob.escape(self.project.root), self.project.root, 1)
+        relative = self.project.name_of(unescaped) if unescaped.startswith(self.project.root + "/") else pattern
         names = inputs.listing(self.project, relative)
         self.add((fingerprint.LISTING, relative, names))
         if not self._running_loops:

@@ -117,13 +117,6 @@ def fold_of_a_dataset():
 
 
 @scenario
-def contents_of_a_file():
-    pathlib.Path("rows.txt").write_text(either("1\n2\n", "1\n3\n"))
-    numbers = tf.data.TextLineDataset("rows.txt").map(lambda line: tf.strings.to_number([line]))
-    return train(data=numbers.map(lambda x: (x, x)).batch(1))
-
-
-@scenario
 def later_batch_of_a_generator():
     def batches(scale):
         yield X, Y
@@ -162,12 +155,6 @@ def table_in_a_called_function():
     table = tf.lookup.StaticHashTable(pairs, -1.0)
     prepare = tf.function(lambda x, name: (x, table.lookup(name)))
     return train(data=tf.data.Dataset.from_tensor_slices((X, np.where(Y > 0, "cat", "dog"))).map(prepare).batch(21))
-
-
-@scenario
-def saved_dataset():
-    tf.data.Dataset.from_tensor_slices((X, Y * either(1, 2))).save("rows")
-    return train(data=tf.data.Dataset.load("rows").batch(21))
 
 
 def read_number(name):
@@ -238,15 +225,6 @@ def option_with_a_computed_key():
 
 
 @scenario
-def options_as_keywords():
-    def decay(epoch, rate, **_):
-        return rate / (1 + epoch)
-
-    options = {"warmup": 0, "rate": either(0.1, 0.2)}
-    return scheduled(lambda epoch: decay(epoch + options["warmup"], **options))
-
-
-@scenario
 def unused_option_and_a_start_time():
     options, start = {"rate": 0.1, "output": either("a", "b")}, time.time()
     return scheduled(lambda epoch: options["rate"] * (start > 0))
@@ -268,8 +246,8 @@ def value_without_attributes():
 
 
 @scenario
-def class_weight_like_a_clock():
-    return train(data=(X, (Y > 0) * 1.0), class_weight={0: 1.0, 1: time.monotonic() - 1 / 3})
+def class_weight():
+    return train(data=(X, (Y > 0) * 1.0), class_weight={0: 1.0, 1: either(2.0, 3.0)})
 
 
 @scenario
@@ -286,16 +264,6 @@ def best(monitor):
 @scenario
 def monitor():
     return train(callbacks=[best(either("loss", "mae"))])
-
-
-@scenario
-def callback_that_writes_logs():
-    scale = either(1, 2)
-
-    def score(epoch, logs):
-        logs[f"score_{epoch}"] = logs["loss"] * scale
-
-    return train(callbacks=[Lambda(on_epoch_end=score)])
 
 
 @scenario

@@ -187,17 +187,17 @@ Sample = collections.namedtuple("Sample", "step value")
 def loop_with_a_scaler_a_large_array_and_objects():
     from sklearn.preprocessing import StandardScaler
 
-    scaler, visits, samples, unused = StandardScaler(), np.zeros(3_000_000), [], iter(range(9))
+    scaler, visits, samples, rarely_used = StandardScaler(), np.zeros(3_000_000), [], iter(range(9))
     words, last = collections.Counter(), None
     for step in tflaunch.steps(6):
         scaler.partial_fit(X[step::6])
-        visits[step * 7 + 1] += 1
+        visits[step * 7 + 1] += next(rarely_used) + 1 if step % 3 == 0 else 1
         samples.append(Sample(step, tf.constant(step)))
         words["ab"[step % 2]] += 1
         last = (last or datetime.date(2020, 1, 1)) + datetime.timedelta(days=1)
         stopping_at_3(step)
     values = [int(each.value + each.step) for each in samples]
-    return scaler.mean_, visits.nonzero()[0], values, words.most_common(), str(last), unused is not None
+    return scaler.mean_, visits.nonzero()[0], values, words.most_common(), str(last), next(rarely_used)
 
 
 @scenario

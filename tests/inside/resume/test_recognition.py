@@ -1,0 +1,107 @@
+"""Which saved work is a fit's own, without training anything."""
+
+import random
+
+import pytest
+
+from tflaunch.inside.resume.recognition import Course, Saved, Work, recognize
+from tflaunch.protocol.fingerprint import Change
+from tflaunch.protocol.reuse import Earlier
+
+KEY = {"step": "a", "chance.weights": "a", "value.Timer 0: start": "1", "input_value.input: rows": "a"}
+EDIT = [Change("code", "train.py")]
+
+
+def fit(turn=0, epochs=3, callers="", **parts):
+    changed = {name: value for part, value in parts.items() for name in KEY if part in name.replace("_value", "")}
+    return Work(KEY | changed, epochs, ("main", turn), callers, rests_on_code=True)
+
+
+def saved(turn=0, course=Course.REPEATS, callers="", **earlier):
+    return Saved(f"fit-{turn}", fit(turn, callers=callers), Earlier(**earlier), "job", course)
+
+
+def found(work, *stored, is_in_order=True, on_change="stop"):
+    match = recognize(work, stored, is_in_order=is_in_order, on_change=on_change)
+    return match and match.name
+
+
+@pytest.mark.parametrize(
+    ("work", "stored", "is_own"),
+    [
+        (fit(), saved(), True),
+        (fit(), saved(changes=EDIT), True),
+        (fit(step="b"), saved(), False),
+        (fit(start="2", weights="b"), saved(is_finished=True), True),
+        (fit(start="2"), saved(changes=EDIT), False),
+        (fit(rows="b"), saved(), False),
+        (fit(1, rows="b"), saved(1), True),
+        (fit(start="2"), saved(course=Course.SKIPS), True),
+        (fit(start="2"), saved(course=Course.SKIPS, is_finished=True), False),
+        (fit(start="2"), saved(course=Course.CHOOSES), False),
+        (fit(weights="b"), saved(2, Course.CHOOSES), True),
+        (fit(weights="b", callers="other"), saved(2, Course.CHOOSES), False),
+        (fit(weights="b"), saved(2, Course.CHOOSES, is_finished=True), False),
+        (fit(callers="other"), saved(0, Course.SKIPS, is_finished=True), False),
+    ],
+)
+def test_what_may_differ(work, stored, is_own):
+    assert bool(found(work, stored)) == is_own
+
+
+def test_a_part_that_one_key_lacks_differs_unless_an_earlier_release_wrote_it():
+    more = fit()._replace(key=KEY | {"validation_step": "a"})
+    assert not found(more, saved())
+    assert found(more, saved(is_upgraded=True))
+
+
+def test_a_turn_means_nothing_after_a_fit_that_was_not_recognized():
+    assert not found(fit(1, start="2"), saved(1), is_in_order=False)
+
+
+def test_resume_accepts_other_values_only_for_unfinished_work():
+    assert found(fit(start="2"), saved(changes=EDIT), on_change="resume")
+    assert not found(fit(start="2"), saved(changes=EDIT, is_finished=True), on_change="resume")
+
+
+def test_a_value_that_is_the_number_of_epochs_may_grow_with_it():
+    stored = saved(changes=EDIT)._replace(work=fit(start="3"))
+    assert found(fit(epochs=5, start="5"), stored)
+    assert not found(fit(epochs=5, start="4"), stored)
+
+
+def test_fits_that_nothing_tells_apart_go_by_their_turn_or_train_again():
+    assert found(fit(1), saved(0, is_finished=True), saved(1)) == "fit-1"
+    assert not found(fit(), saved(0, Course.SKIPS, is_finished=True), saved(1, Course.SKIPS))
+
+
+def test_this_jobs_checkpoint_is_preferred_to_another_jobs():
+    assert found(fit(), saved()._replace(name="own"), saved(changes=EDIT)._replace(job="other")) == "own"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_trial_of_a_search_ever_gets_anothers_work(seed):
+    """Each trial's setting shows in one place. The rerun repeats all, skips the finished ones, or picks any."""
+    chance = random.Random(seed)
+    for _ in range(300):
+        shows_in, is_noisy = chance.choice(["step", "start", "callers"]), chance.random() < 0.5
+        course, count, was_saved = chance.choice(list(Course)), chance.randint(1, 4), chance.random() < 0.7
+
+        def trial(number, turn, noisy=is_noisy, part=shows_in):
+            return fit(turn, **{"weights": str(chance.random()) if noisy else "a", part: f"setting {number}"})
+
+        stored = [
+            Saved(str(at), trial(at, at), Earlier(is_finished=at < count - 1 or not was_saved), "job", course)
+            for at in range(count)
+        ]
+        first = {Course.REPEATS: 0, Course.SKIPS: count - was_saved, Course.CHOOSES: chance.randint(0, count)}[course]
+        if (course, shows_in, count, was_saved) == (Course.CHOOSES, "callers", 1, True) and not is_noisy:
+            continue  # The one unfinished fit with this very key is taken to be this fit.
+        is_in_order = True
+        for turn, number in enumerate(range(first, 6)):
+            name = found(trial(number, turn), *stored, is_in_order=is_in_order)
+            if course is Course.REPEATS:
+                assert name == (str(number) if number < count else None)
+            assert name in (None, str(number))
+            is_in_order &= name is not None
+            stored = [each._replace(is_taken=True) if each.name == name else each for each in stored]
