@@ -3,7 +3,7 @@
 A test marked `versions` runs on the newest release as any other does, and again on each older one in `make test-full`.
 The mark takes these options:
 
-- `sample=True`: CI runs the older releases too.
+- `sample=True`: CI runs it on the releases of IN_CI too.
 - `gpus=True`: only builds with CUDA.
 - `keras3=True`: only releases with Keras 3.
 - `every_keras=True`: also each release of Keras 3 that no environment has, in `make test-full`.
@@ -44,6 +44,8 @@ class Release(NamedTuple):
         return machine
 
 
+# The oldest TensorFlow, Python and Keras 3, and the newest Python.
+IN_CI = ("2.10", "2.13", "2.17", "2.22")
 NEWEST = Release(None, *map(importlib.metadata.version, ("tensorflow", "keras")))
 
 
@@ -62,6 +64,9 @@ def parameters(sample=False, every_keras=False, newest=True, older=True, **needs
     under = ENVIRONMENTS[UNDER_OTHER_KERAS].tensorflow
     return [
         *([pytest.param(NEWEST, id="newest")] if newest else []),
-        *(marked(each, pytest.mark.slow if sample else pytest.mark.full) for each in olders),
+        *(
+            marked(each, pytest.mark.slow if sample and each.environment in IN_CI else pytest.mark.full)
+            for each in olders
+        ),
         *(marked(Release(UNDER_OTHER_KERAS, under, keras), pytest.mark.full) for keras in OTHER_KERAS if every_keras),
     ]

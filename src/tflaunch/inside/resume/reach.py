@@ -296,10 +296,15 @@ def checksum_of(value: object, reach: Reach) -> int | None:
     return pickler.value
 
 
-def attributes_of(thing: object) -> dict[str, Any]:
-    members = (pair for kind in type(thing).__mro__ for pair in vars(kind).items())
-    slots = [name for name, each in members if isinstance(each, types.MemberDescriptorType) and name[:2] != "__"]
-    return {**getattr(thing, "__dict__", {}), **{name: getattr(thing, name) for name in slots if hasattr(thing, name)}}
+def attributes_of(thing: Any) -> dict[str, Any]:
+    slots = {name: getattr(thing, name) for name in _slots_of(thing.__class__) if hasattr(thing, name)}
+    return {**getattr(thing, "__dict__", {}), **slots}
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[str]:
+    members = (pair for base in kind.__mro__ for pair in vars(base).items())
+    return [name for name, each in members if isinstance(each, types.MemberDescriptorType) and name[:2] != "__"]
 
 
 def names_in(body: types.CodeType) -> list[str]:

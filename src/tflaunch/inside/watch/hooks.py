@@ -55,12 +55,13 @@ def watch(job: Job) -> None:
 
 def _audit_hook(watcher: Watcher) -> Callable[[str, tuple[Any, ...]], None]:
     def on_open(frame: FrameType, path: Any, _: object, flags: int) -> None:
-        is_reading = flags & os.O_ACCMODE == os.O_RDONLY
-        if isinstance(path, int) or (is_reading and path in watcher.seen):
+        if isinstance(path, int):
             return
-        author = _caller(frame)
-        if author is not Author.TFLAUNCH or not is_reading:
-            watcher.opened(_absolute(path), flags, author is Author.PROJECT)
+        path, is_reading = _absolute(path), flags & os.O_ACCMODE == os.O_RDONLY
+        if not (is_reading and path in watcher.seen):
+            author = _caller(frame)
+            if not (is_reading and author is Author.TFLAUNCH):
+                watcher.opened(path, flags, author is Author.PROJECT)
 
     def on_listing(frame: FrameType, path: Any) -> None:
         if not isinstance(path, int) and (author := _caller(frame, OTHER_LISTERS)) is not Author.TFLAUNCH:
@@ -105,8 +106,10 @@ def _audit_hook(watcher: Watcher) -> Callable[[str, tuple[Any, ...]], None]:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in handlers:
             # Raised from here, an error would fail the script's own call, which has the better one.
-            with contextlib.suppress(Exception):
+            try:
                 handlers[event](sys._getframe().f_back, *arguments)
+            except Exception:
+                return
 
     return hook
 
@@ -202,4 +205,5 @@ def _database_file(name: Any) -> str:
 
 
 def _absolute(path: Any) -> str:
-    return os.path.abspath(os.fsdecode(path))
+    text = os.fsdecode(path)
+    return os.path.normpath(text if text.startswith("/") else f"{os.getcwd()}/{text}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import glob
+import json
 import os
 import re
 import stat
@@ -21,9 +22,7 @@ from tflaunch.protocol.packages import package_state, split_installed
 # Past this, small files go by size and time too, so that a large data set is not read twice.
 MOST_BYTES_BY_CONTENT = 256 << 20
 # These describe the machine, or are tflaunch's.
-NEVER_INPUT = re.compile(
-    r"/(proc|sys|dev(?!/shm/)|run(?!/media/)|var/run)/|/etc/host|.*/(__pycache__|\.git)(/|$)|.*\.lease$"
-)
+NEVER_INPUT = re.compile(r"/(proc|sys|dev(?!/shm/)|run(?!/media/)|var/run)/|/etc/host|.*/(__pycache__|\.git)/")
 # Outside the project, what a library reads here is its own settings or cache.
 OF_TOOLS = re.compile(r"/(etc|usr|lib\w*)/|.*/\.(?!keras/)")
 # Clear of the numbers that scripts redirect.
@@ -39,6 +38,7 @@ class Watcher:
         self._files = [_Appender(path) for path in logs]
         outputs = filter(None, [progress_dir, *(name for header in headers for name in header.outputs)])
         self._outputs = tuple(f"{os.path.normpath(self.project.path_of(name))}/" for name in outputs)
+        self._folders: dict[tuple[str, bool], bool] = {}
         self._environ = dict(os.environ)
         self._bytes_left = MOST_BYTES_BY_CONTENT
         # The paths that need no further note as they are read.
@@ -91,12 +91,16 @@ class Watcher:
             self.ran(path)
             return
         name, state = self.project.name_of(path), inputs.file_state(path, self._bytes_left > 0)
-        if state and state[2] is not None:
-            self._bytes_left -= state[0]
-        if state or not os.path.lexists(path):
-            self.add((fingerprint.DATA, name, state))
-        if state and not self._running_loops and path not in self._written:
-            self.read_first.add(name)
+        if state:
+            self._bytes_left -= 0 if state[2] is None else state[0]
+            # A data set may have a million files, and this is three times as quick as `add`.
+            line = f'["{fingerprint.DATA}", {json.dumps(name)}, {str(state).replace("None", "null")}]\n'
+            for file in self._files:
+                file.add(line.encode())
+            if not self._running_loops and path not in self._written:
+                self.read_first.add(name)
+        elif not os.path.lexists(path):
+            self.add((fingerprint.DATA, name, None))
 
     def update(self, path: str, by_project: bool = True) -> None:
         if path in self._written or not self._counts(path, by_project):
@@ -194,11 +198,19 @@ class Watcher:
         return os.path.normpath(self.project.path_of(name)) in self._written
 
     def _counts(self, path: str, by_project: bool) -> bool:
-        if NEVER_INPUT.match(path) or split_installed(path) or f"{path}/".startswith(self._outputs):
+        folder, _, name = path.rpartition("/")
+        if (folder, by_project) not in self._folders:
+            self._folders[folder, by_project] = self._holds_input(f"{folder}/", by_project)
+        if name.startswith((".", "host", "__pycache__")):
+            return self._holds_input(f"{path}/", by_project)
+        return self._folders[folder, by_project] and not name.endswith(".lease")
+
+    def _holds_input(self, folder: str, by_project: bool) -> bool:
+        if NEVER_INPUT.match(folder) or split_installed(folder) or folder.startswith(self._outputs):
             return False
-        if path.startswith((f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")):
+        if folder.startswith((f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")):
             return False
-        return by_project or path.startswith(f"{self.project.root}/") or not OF_TOOLS.match(path)
+        return by_project or folder.startswith(f"{self.project.root}/") or not OF_TOOLS.match(folder)
 
     def _is_new(self, kind: str, name: str) -> bool:
         is_new = (kind, name) not in self._noted
@@ -218,10 +230,12 @@ class _Appender:
         self._marked = b"", 0
 
     def add(self, lines: bytes) -> None:
-        with contextlib.suppress(OSError):
-            if not self._refused and os.write(self._descriptor, lines) == len(lines):
-                return
-        self._refused.append(lines)
+        try:
+            is_written = not self._refused and os.write(self._descriptor, lines) == len(lines)
+        except OSError:
+            is_written = False
+        if not is_written:
+            self._refused.append(lines)
 
     def mark(self, line: bytes) -> None:
         if self._refused or self._marked != (line, os.fstat(self._descriptor).st_size):
