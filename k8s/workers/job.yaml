@@ -95,6 +95,10 @@ spec:
               value: workers-0.workers,workers-1.workers
             - name: TFLAUNCH_KUBERNETES_JOB
               value: "1"
+            - name: TFLAUNCH_SUBMISSION
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['controller-uid']
           resources:
             limits:
               nvidia.com/gpu: 1

@@ -40,6 +40,14 @@ def test_only_the_stopped_job_gets_its_seed_and_only_until_it_succeeds(draws):
     assert len({number for run in (stopped, *others, *later) for number in run}) == 18
 
 
+def test_a_job_with_another_variable_is_another_job(cpu, draws):
+    cpu.write("a.py", "import os; os.getenv('RATE')" + SCRIPT)
+    stopped = draws("a.py", env=STOP | {"RATE": 1})
+    assert draws("a.py", env={"RATE": 2}) != stopped
+    draws("--fresh", "a.py", env={"RATE": 3})
+    assert draws("a.py", env={"RATE": 1}) == stopped
+
+
 def test_a_folders_seed_from_an_earlier_release_serves_one_job(cpu, draws):
     cpu.write("ck/fit-5.ckpt", "")
     cpu.write("ck/seed.7", "")

@@ -61,5 +61,5 @@ def test_output_that_cannot_be_written_fails_the_job(cpu):
     with open("/dev/full", "w") as full:
         finished = cpu.tflaunch(*RUN, "--report=.", "--set=checkpoint.dir=ck", "--", "echo", "result", stdout=full)
     assert finished.returncode == json.loads((cpu.dir / "run.json").read_text())["status"] == 1
-    assert list(cpu.dir.glob("ck/seed.*"))
+    assert list(cpu.dir.glob("ck/*.fingerprint"))
     assert "No space left on device" in finished.stderr

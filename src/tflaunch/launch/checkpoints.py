@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
-from tflaunch.launch.earlier_runs import with_lineage
+from tflaunch.launch.earlier_runs import continuing
 from tflaunch.launch.fingerprint import first_entries, header_for, new_salt
 from tflaunch.launch.target import Target
 from tflaunch.protocol import ledger
 from tflaunch.protocol.errors import SpecError, TryLater
-from tflaunch.protocol.files import lock
+from tflaunch.protocol.files import take_folder
 from tflaunch.protocol.fingerprint import Header, Log
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.ledger import CHECKPOINTS, DONE_SUFFIX, STOP_MARK
 from tflaunch.protocol.messages import say
 from tflaunch.spec.load import LoadedSpec
 
-# A job that was just killed takes a moment to let go.
-LOCK_PATIENCE_S = 3.0
 USED = ".used"
 
 
 class CheckpointFolder:
     """protocol/ledger.py describes what is in it."""
 
-    def __init__(self, path: str, loaded: LoadedSpec, target: Target, environ: Mapping[str, str]) -> None:
+    def __init__(self, path: str, loaded: LoadedSpec, target: Target, environ: dict[str, str]) -> None:
         self.path = Path(path)
         self.where = loaded.where("checkpoint.dir")
         self._loaded, self._target, self._environ = loaded, target, environ
@@ -37,11 +34,10 @@ class CheckpointFolder:
         """Take the folder for this job until it exits, as only the chief does. Returns the job's seed."""
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder, yet work.
-                if not lock(os.open(self.path, os.O_RDONLY), patience_s=LOCK_PATIENCE_S):
-                    raise TryLater(
-                        f"{self.where}: another job is using {self.path}", "give each job its own checkpoint.dir"
-                    )
+            if not take_folder(self.path):
+                raise TryLater(
+                    f"{self.where}: another job is using {self.path}", "give each job its own checkpoint.dir"
+                )
             for earlier in self.path.glob(".run-*"):
                 shutil.rmtree(earlier, ignore_errors=True)
             for partial in self.path.glob(".fit-*.partial"):
@@ -109,7 +105,13 @@ class CheckpointFolder:
         header = header_for(spec, self._target, self._environ, runs[0].header.salt if runs else new_salt())
         kept_by_older = [path for path in self._older_seeds() if resume or path.suffix != USED]
         seed = min((int(path.name.split(".")[1]) for path in kept_by_older), default=run)
-        header = with_lineage(header._replace(seed=seed), self._target.arguments, runs, self._environ, resume=resume)
+        header = continuing(
+            header._replace(job=f"{run:06x}", seed=seed),
+            self._target.arguments,
+            runs,
+            self._environ | spec.env,
+            resume=resume,
+        )
         # A scheduler's restart repeats the flag too.
         if not self._loaded.fresh or header.is_restart:
             return header
@@ -119,12 +121,13 @@ class CheckpointFolder:
                 places.add(ledger.set_aside(self.path / name, owner, header))
         for place in sorted(places):
             say(f"this job's checkpoints are kept in {place} until it succeeds")
-        return header._replace(seed=run)
+        return header._replace(seed=run, is_fresh=True)
 
     def _runs_of_unfinished_jobs(self) -> list[Log]:
         """The logs of other jobs are removed."""
         runs, stored = ledger.read_runs(self.path), self._stored()
         jobs = {owner.log.header.job for name, owner in ledger.owners(runs).items() if name in stored}
+        jobs |= {log.header.job for log in runs if ledger.aside_folder(self.path, log.header).exists()}
         for log in runs:
             if log.header.job not in jobs:
                 _remove(log)
@@ -134,7 +137,7 @@ class CheckpointFolder:
         """A checkpoint that the job did not use is kept, but its seed goes to no later run."""
         runs, stored = ledger.read_runs(self.path), self._stored()
         owners = {name: owner.log for name, owner in ledger.owners(runs).items() if name in stored}
-        for log in (log for log in runs if log.header.job == self._header.job):
+        for log in (log for log in runs if self._header.job == log.header.job or self._header.seed == log.header.seed):
             if log not in owners.values():
                 _remove(log)
             elif not log.named(ledger.ENDED):

@@ -14,6 +14,8 @@ from tflaunch.protocol.inputs import OF_THE_SCHEDULER, Project, salted
 from tflaunch.protocol.project import find_project
 from tflaunch.spec.model import Spec
 
+SUBMISSION_VARIABLE = "TFLAUNCH_SUBMISSION"
+
 
 def new_salt() -> str:
     return os.urandom(16).hex()
@@ -50,7 +52,14 @@ def header_for(spec: Spec, target: Target, environ: Mapping[str, str], salt: str
         given={"command": command_hash(salt, target.arguments), **hashes},
         outputs=[project.name_of(expand_path(folder)) for folder in folders],
         starts_python=starts_python,
+        submission=environ.get(SUBMISSION_VARIABLE) or environ.get("SLURM_JOB_ID", ""),
     )
+
+
+def restarts(header: Header, submission: str, environ: Mapping[str, str]) -> bool:
+    """Whether a scheduler has started that one again. The commands of a Slurm allocation share its number too."""
+    is_again = bool(environ.get(SUBMISSION_VARIABLE)) or environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return is_again and header.submission == submission
 
 
 def first_entries(header: Header, spec: Spec, target: Target, environ: Mapping[str, str]) -> Iterator[Entry]:

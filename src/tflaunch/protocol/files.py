@@ -30,6 +30,14 @@ def lock(descriptor: int, *, shared: bool = False, patience_s: float = 0.0) -> b
         pause = min(2 * pause, 0.1)
 
 
+def take_folder(path: Path) -> bool:
+    """Lock it until this process and its forks have ended. A job that was just killed takes a moment to let go."""
+    try:
+        return lock(os.open(path, os.O_RDONLY), patience_s=3.0)
+    except OSError:  # Some network file systems cannot lock a folder, yet work.
+        return True
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once the block ends, and is discarded if the block fails."""

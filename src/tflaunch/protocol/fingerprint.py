@@ -20,9 +20,21 @@ DATA, CODE, LISTING, PACKAGE = "data", "code", "listing", "package"
 # A variable as one process started with it, and as the launcher passed it on.
 VARIABLE, INHERITED = "variable", "inherited"
 WROTE, OPAQUE = "wrote", "opaque"
+# Kinds of change that are no entries: to a part of the header, and a log that is gone.
+GIVEN, NO_LOG = "given", "no log"
 INPUTS = (DATA, CODE, LISTING, PACKAGE, VARIABLE, INHERITED)
-_DESCRIBED = {PACKAGE: "the package {}", VARIABLE: "the variable {}", INHERITED: "the variable {}"}
+_DESCRIBED = {
+    NO_LOG: "the folder, which has lost its run-*.fingerprint file",
+    PACKAGE: "the package {}",
+    VARIABLE: "the variable {}",
+    INHERITED: "the variable {}",
+}
 _GIVEN = {"python": "the Python environment", "PYTHONPATH": "PYTHONPATH"}
+
+_OWN_NAME = re.compile(
+    r"\.?fit-\d+\.ckpt.*|run-\d+-\d+\.fingerprint|\.run-\d+|set-aside(-\w+)?|seed\.\d+.*|sweep-\w{8}|(trial|worker)-\d+"
+    r"|\.?(run\.json|report\.html|sweep\.(json|html)|results\.(csv|json)).*"
+)
 
 
 class Change(NamedTuple):
@@ -31,10 +43,10 @@ class Change(NamedTuple):
 
     @property
     def is_data(self) -> bool:
-        return self.kind in (DATA, LISTING)
+        return self.kind in (DATA, LISTING, NO_LOG)
 
     def __str__(self) -> str:
-        if self.kind == "given":
+        if self.kind == GIVEN:
             return _GIVEN.get(self.name, f"the spec's {self.name}" if "." in self.name else f"the {self.name}")
         return _DESCRIBED.get(self.kind, "{}").format(self.name)
 
@@ -57,6 +69,8 @@ class Header(NamedTuple):
     starts_python: bool = True
     submission: str = ""
     is_restart: bool = False
+    # Whether --fresh applies to it.
+    is_fresh: bool = False
 
     @property
     def project(self) -> Project:
@@ -127,6 +141,12 @@ class Log:
         return [name for each, name, _ in self.entries if each == kind]
 
 
+def is_tflaunchs(path: str, outputs: Iterable[str]) -> bool:
+    """Whether tflaunch keeps this in one of those folders. They may hold the user's data too."""
+    inside = (path[len(folder) + 1 :] for folder in outputs if path.startswith(f"{folder}/"))
+    return any(_OWN_NAME.fullmatch(each.partition("/")[0]) for each in inside)
+
+
 def encode(entries: Iterable[Entry]) -> bytes:
     return "".join(f"{json.dumps(entry)}\n" for entry in entries).encode()
 
@@ -189,7 +209,8 @@ class Present:
 
     def __init__(self, header: Header, search: Sequence[str], variable: Callable[[Entry], object]) -> None:
         self.header = header
-        self.written = Written(f"{folder}/*" for folder in header.outputs)
+        self.written = Written(header.outputs)
+        self._outputs = list(map(header.project.path_of, header.outputs))
         self._search = search
         self._variable = variable
         self._states: dict[tuple[object, ...], Any] = {}
@@ -202,7 +223,7 @@ class Present:
 
     def given_changes(self, given: Mapping[str, str]) -> list[Change]:
         now = self.header.given
-        return [Change("given", name) for name in {**given, **now} if given.get(name) != now.get(name)]
+        return [Change(GIVEN, name) for name in {**given, **now} if given.get(name) != now.get(name)]
 
     def changes(self, entries: Sequence[Entry], until: int | None = None) -> list[Change]:
         """Among the inputs before that place in an earlier run's log."""
@@ -232,7 +253,8 @@ class Present:
     def _differs(self, entry: Entry, written: Written) -> bool:
         (kind, name, then), now = entry, self._state(entry)
         if kind == LISTING:
-            return any(not (written.holds(each) or self.written.holds(each)) for each in set(then) ^ set(now))
+            others = (each for each in set(then) ^ set(now) if not (written.holds(each) or self.written.holds(each)))
+            return not all(is_tflaunchs(self.header.project.path_of(each), self._outputs) for each in others)
         if kind == PACKAGE:
             return bool(then[1] != now[1])
         if kind not in (DATA, CODE):
@@ -256,7 +278,7 @@ class Present:
         if kind == LISTING:
             return inputs.listing(project, name)
         if kind == PACKAGE:
-            states = (package_state(name, site) for site in self._search or [project.path_of(then[0])])
+            states = (package_state(name, site) for site in [*self._search, project.path_of(then[0])])
             return [then[0], next((each for each in states if each is not None), None)]
         return inputs.file_state(project.path_of(name), by_content=not then or then[2] is not None)
 

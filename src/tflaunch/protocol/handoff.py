@@ -8,6 +8,8 @@ from tflaunch.protocol.errors import SpecError
 PLAN_VARIABLE = "TFLAUNCH_PLAN"
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 GROWTH_VARIABLE = "TF_FORCE_GPU_ALLOW_GROWTH"
+# What a fingerprint calls the process that the launcher starts, if that is Python.
+MAIN_PROCESS = "main"
 
 
 class Handoff(NamedTuple):

@@ -37,7 +37,7 @@ class Project(NamedTuple):
         return os.path.relpath(path, self.folder) if f"{path}/".startswith(f"{self.root}/") else path
 
     def path_of(self, name: str) -> str:
-        return os.path.join(self.folder, name)
+        return os.path.normpath(os.path.join(self.folder, name))
 
     def portable(self, text: str) -> str:
         """With any absolute paths into the project made relative."""

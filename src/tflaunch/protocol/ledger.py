@@ -35,6 +35,10 @@ def log_path(folder: Path, run: int, rank: int) -> Path:
     return folder / f"run-{run}-{rank}.fingerprint"
 
 
+def chiefs_log(workers: Path) -> Path:
+    return workers.with_name(f"{workers.name.rpartition('-')[0]}-0.fingerprint")
+
+
 def workers_logs(chiefs: Path) -> list[Path]:
     """The logs of the same run, the chief's first."""
     found = chiefs.parent.glob(f"{chiefs.name.rpartition('-')[0]}-*.fingerprint")

@@ -41,7 +41,10 @@ def installed_in(site: str) -> dict[str, str]:
 def package_state(name: str, site: str) -> str | None:
     """Its version and, for a small one, a checksum of its code. None if it is not there."""
     path = os.path.join(site, name)
-    if not (name in installed_in(site) or os.path.isdir(path) or os.path.isfile(f"{path}.py")):
+    is_installed = split_installed(f"{site}/") and os.path.isdir(path)
+    if not (
+        is_installed or name in installed_in(site) or any(map(os.path.isfile, (f"{path}.py", f"{path}/__init__.py")))
+    ):
         return None
     files = [f"{path}.py"]
     for folder, inner, names in os.walk(path):

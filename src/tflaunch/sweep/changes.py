@@ -33,7 +33,7 @@ class Trials:
     def is_opaque(self, trial: int) -> bool:
         return any(kind == fingerprint.OPAQUE for kind, _, _ in self._entries[trial])
 
-    def accept(self, trial: int, folder: Path) -> None:
+    def rewrite_fingerprint(self, trial: int, folder: Path) -> None:
         """From now on, compare with the job as it is."""
         written = [entry for entry in self._entries[trial] if entry[0] == fingerprint.WROTE]
         Log.create(folder / FINGERPRINT, self._header, [*self.present.carried(self._inputs_of(trial)), *written])

@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tflaunch.launch.fingerprint import header_for, new_salt
+from tflaunch.launch.fingerprint import header_for, new_salt, restarts
 from tflaunch.launch.target import Target
 from tflaunch.protocol.errors import SpecError, TryLater
-from tflaunch.protocol.files import atomic_write, expand_path, lock
-from tflaunch.protocol.fingerprint import Change, Entry, Log
+from tflaunch.protocol.files import atomic_write, expand_path, take_folder
+from tflaunch.protocol.fingerprint import GIVEN, Change, Entry, Log
 from tflaunch.protocol.ledger import CHECKPOINTS
 from tflaunch.protocol.messages import counted, listed, say
 from tflaunch.protocol.reuse import Action, Earlier, decide
@@ -31,8 +31,6 @@ from tflaunch.sweep.identity import INPUTS_OF_1, Identity, entries_of_1, read_id
 LOG, RESULT, IDENTITY, SET_ASIDE = "log", "result.json", "sweep.json", "set-aside"
 TRIAL_FILES = (RESULT, LOG, FINGERPRINT, INPUTS_OF_1, "run.json", "report.html")
 RESULTS_JSON, RESULTS_CSV, PAGE = "results.json", "results.csv", "sweep.html"
-# The trials of a sweep that was just killed take a moment to let go.
-LOCK_PATIENCE_S = 3.0
 START_AGAIN = (
     "repeat the command with one of these, before the script's name\n    --fresh       sets those results aside, and "
     "runs every trial again\n    --report DIR  leaves them, and puts this sweep in another folder"
@@ -46,7 +44,8 @@ class SweepFolder:
         spec = loaded.spec
         self.path, self.sweep = Path(expand_path(spec.report.dir or "")), spec.sweep
         self._checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
-        self._become(os.urandom(4).hex(), new_salt())
+        self._is_restart = False
+        self._set_identity(os.urandom(4).hex(), new_salt())
         self.results = [
             Result(trial=number, values=spec.sweep.trial(number).values) for number in range(spec.sweep.size)
         ]
@@ -69,11 +68,11 @@ class SweepFolder:
     def open(self) -> None:
         """Take the folder until this process and its trials have ended, and read the results that still count."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder, yet work.
-            if not lock(os.open(self.path, os.O_RDONLY), patience_s=LOCK_PATIENCE_S):
-                raise TryLater(f"another sweep is using {self.path}", "stop it, or give this one its own --report DIR")
+        if not take_folder(self.path):
+            raise TryLater(f"another sweep is using {self.path}", "stop it, or give this one its own --report DIR")
         earlier, is_upgraded = read_identity(self.path / IDENTITY, self.identity, self._as_version_1())
-        if self._loaded.fresh:
+        self._is_restart = bool(earlier and restarts(self.header, earlier.submission, self._environ))
+        if self._loaded.fresh and not self._is_restart:  # A scheduler's restart repeats the flag too.
             self._set_aside(earlier)
         elif earlier:
             self._go_on_from(earlier, is_upgraded)
@@ -105,11 +104,19 @@ class SweepFolder:
         trials = self._trials(begun)
         return {trial: changes for trial in begun if (changes := trials.changes(trial))}
 
-    def _become(self, id: str, salt: str) -> None:
-        self.header = header_for(self._loaded.spec, self._target, self._environ, salt)
+    def _set_identity(self, id: str, salt: str) -> None:
+        self.header = header_for(self._loaded.spec, self._target, self._environ, salt)._replace(
+            is_restart=self._is_restart
+        )
         over, given = list(self.sweep.over.items()), self.header.given
         self.identity = Identity(
-            id=id, over=over, salt=salt, given=given, place=str(self.path), checkpoint_dir=self._checkpoint_dir
+            id=id,
+            over=over,
+            salt=salt,
+            given=given,
+            place=str(self.path),
+            checkpoint_dir=self._checkpoint_dir,
+            submission=self.header.submission,
         )
 
     def _as_version_1(self) -> dict[str, Any]:
@@ -136,13 +143,13 @@ class SweepFolder:
 
     def _go_on_from(self, earlier: Identity, is_upgraded: bool) -> None:
         new_id = self.identity.id
-        self._become(new_id if earlier.place and self._belongs_to_original(earlier) else earlier.id, earlier.salt)
+        self._set_identity(new_id if earlier.place and self._belongs_to_original(earlier) else earlier.id, earlier.salt)
         stored = self._stored_results()
         kept = [trial for trial, each in stored.items() if each.state == "succeeded" or self.has_checkpoint(trial)]
         trials, on_change = self._trials(stored), self._loaded.spec.checkpoint.on_change
         given = trials.present.given_changes(earlier.given)
         changes = {trial: [*given, *trials.changes(trial)] for trial in kept}
-        values = [Change("given", "values")] if earlier.over != self.identity.over else []
+        values = [Change(GIVEN, "values")] if earlier.over != self.identity.over else []
         is_finished = len(stored) == self.sweep.size and all(each.state == "succeeded" for each in stored.values())
         whole = Earlier(
             [*values, *dict.fromkeys(c for each in changes.values() for c in each)],
@@ -153,7 +160,7 @@ class SweepFolder:
         action = decide(whole, on_change) if kept else Action.RESUME
         if action is Action.SET_ASIDE:
             self._set_aside(earlier)
-            self._become(new_id, earlier.salt)
+            self._set_identity(new_id, earlier.salt)
             return
         if action is Action.ASK or moved:
             raise self._refusal(len(stored), whole, moved)
@@ -165,7 +172,7 @@ class SweepFolder:
                 say(f"warning: trial {trial} runs again, as its input cannot be looked into; --resume would keep it")
             elif changes.get(trial):
                 self.save(replace(result, outdated=True))
-                trials.accept(trial, self.of(trial))
+                trials.rewrite_fingerprint(trial, self.of(trial))
             else:
                 self.results[trial] = result
 

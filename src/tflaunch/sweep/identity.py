@@ -32,6 +32,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     # Where this file and the checkpoints were, which tells a copy of the project from the original.
     place: str
     checkpoint_dir: str | None
+    # The scheduler's name for the job that ran it.
+    submission: str = ""
 
 
 class _Version1(Struct, frozen=True, kw_only=True):
@@ -53,7 +55,13 @@ def read_identity(path: Path, now: Identity, unsalted: Mapping[str, Any]) -> tup
         changed = {
             name.removeprefix("the "): "" for name, each in hashes.items() if old.hashes.get(name) != each.hexdigest()
         }
-        kept = {"id": old.id, "over": old.over, "checkpoint_dir": old.checkpoint_dir, "given": {**now.given, **changed}}
+        kept = {
+            "id": old.id,
+            "over": old.over,
+            "checkpoint_dir": old.checkpoint_dir,
+            "submission": "",
+            "given": {**now.given, **changed},
+        }
         return msgspec.structs.replace(now, **kept, place="" if "working folder" in changed else now.place), True
     return None, False
 

@@ -26,7 +26,7 @@ def stored(machine):
 def test_version_1_checkpoints_resume_and_are_kept_until_the_job_exits_0(cpu, uninterrupted):
     shutil.copytree(VERSION_1, cpu.dir / "saved")
     refused = cpu.tflaunch(*SAVING, JOB)
-    assert (refused.returncode, "is a finished one from an earlier tflaunch" in refused.stderr) == (78, True)
+    assert (refused.returncode, "is from an earlier tflaunch, which did not note" in refused.stderr) == (78, True)
     finished = cpu.tflaunch(*SAVING, "--resume", JOB, "--status", "5")
     assert steps(finished.stdout)[0] == "second 1 0"
     # The stored epochs were computed on another processor.

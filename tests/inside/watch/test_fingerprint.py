@@ -89,6 +89,15 @@ def test_what_the_job_writes_or_updates_is_no_input(cpu):
     assert "2 skipped" in cpu.tflaunch(*command, check=True).stderr
 
 
+def test_data_in_the_folder_of_the_checkpoints_counts(cpu):
+    cpu.write("t.py", "import os; open('rows').read(), os.listdir('.')")
+    cpu.write("rows", "1")
+    command = "--set", "checkpoint.dir=.", "t.py"
+    assert [changes(cpu, *command) for _ in range(2)] == ["", ""]
+    cpu.write("rows", "2")
+    assert changes(cpu, *command) == "rows"
+
+
 def test_a_large_file_goes_by_its_size_and_time(cpu):
     cpu.write("t.py", "open('large').close()")
     large = cpu.write("large", "0" * 5_000_000)

@@ -63,7 +63,6 @@ class Layer(HasVariables, Protocol):
     activity_regularizer: object
     weights: list[Variable]
     trainable_weights: list[Variable]
-    non_trainable_weights: list[Variable]
     metrics: list[Metric]
 
 
@@ -74,7 +73,6 @@ class Model(Layer, Protocol):
     stop_training: bool
     steps_per_execution: int
     optimizer: Optimizer
-    metrics_variables: list[Variable]
     distribute_strategy: Strategy
     train_step: Callable[[Nest], Nest]
     make_predict_function: Callable[[], object]

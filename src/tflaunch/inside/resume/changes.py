@@ -70,7 +70,7 @@ for _name in (*_USES.split(), *_OPERATORS.split(), *(f"r{each}" for each in _OPE
 
 
 class Changes:
-    """Those since this was made."""
+    """Compares the values with those that they had when it was made."""
 
     def __init__(self, job: Job, reach: Reach) -> None:
         self._job = job
@@ -105,11 +105,11 @@ class Changes:
         """Whether a trace may have been made with the value that this place started with."""
         holder = self.reach.holders[place.path]
         thing = holder.thing.f_globals if isinstance(holder.thing, types.FrameType) else holder.thing
-        is_named = place.name in traced.names or not hasattr(thing, "__dict__") or holder.is_librarys
+        is_named = place.name in traced.names or not hasattr(thing, "__dict__") or holder.is_from_library
         is_cell = isinstance(holder.thing, types.FrameType) and any(
             isinstance(each.thing, types.CellType) and each.label == place.name for each in traced.holders.values()
         )
-        is_reached = traced.has(thing, place.name) or (holder.is_librarys and traced.holds(thing))
+        is_reached = traced.has(thing, place.name) or (holder.is_from_library and traced.holds(thing))
         return place in self.first and (is_cell or (is_named and is_reached))
 
     def capture(self, places: Iterable[Place], *, keep_live: bool = False) -> list[dict[str, Any]]:
@@ -124,8 +124,8 @@ class Changes:
                     {} if value is MISSING else {"value": self._frozen(value, first), "in_place": value is first}
                 )
             except (Unsavable, RecursionError):
-                is_librarys_own = holder.is_librarys and hasattr(type(holder.thing), "on_epoch_end")
-                if is_librarys_own or (keep_live and checksum_of(value, self.reach) is None):
+                is_internal = holder.is_from_library and hasattr(type(holder.thing), "on_epoch_end")
+                if is_internal or (keep_live and checksum_of(value, self.reach) is None):
                     continue
                 entry["lost"] = True
             entries.append(entry)

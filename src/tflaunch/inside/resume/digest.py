@@ -54,7 +54,7 @@ class Digest:
         # False if some part cannot be looked into.
         self.is_complete = True
         self.reads_generator = self.reads_files = False
-        self.has_shuffle = self.has_state = self.has_text = False
+        self.has_state = self.has_text = False
         try:
             for value in values:
                 self.add(value)
@@ -171,7 +171,7 @@ class Digest:
             self.write(compat.kind_of(dataset))
         before, self._selected = self._selected, self._selected or compat.selects_rows(dataset)
         for name, part in parts.items():
-            self.has_shuffle |= name in compat.SEED_ATTRIBUTES
+            self.has_state |= name in compat.SEED_ATTRIBUTES
             self.reads_generator |= name == "generator"
             self.add_drawn(part, name in compat.SEED_ATTRIBUTES and not self._selected)
         self._selected = before

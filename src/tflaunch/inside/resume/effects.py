@@ -19,7 +19,7 @@ from tflaunch.inside.resume.reach import Holder, Place, Reach
 
 
 class Effects:
-    """Those since this was made.
+    """Compares the values with those that they had when it was made.
 
     Python's input is read again on a resume, so what callbacks changed in that is put back epoch by epoch. A value that
     the traced step reads cannot be put back, as the first run went on training with the old one.

@@ -27,13 +27,10 @@ LARGE_BYTES = 1 << 20
 class FitState:
     """Make this before `on_train_begin`. `inputs` are the Python objects that the input comes from."""
 
-    def __init__(
-        self, job: Job, adapter: ModelAdapter, callbacks: CallbackList, inputs: list[object], epochs: int
-    ) -> None:
+    def __init__(self, job: Job, adapter: ModelAdapter, callbacks: CallbackList, inputs: list[object]) -> None:
         self._job = job
         self._adapter = adapter
         self._callback_list = callbacks
-        self._epochs = epochs
         self._watch = functools.partial(Effects, job, adapter, callbacks.callbacks, inputs)
         # A resumed fit gets `on_train_begin` again, but one that is skipped needs what that has set.
         self.effects = self._since_call = self._watch()
@@ -120,7 +117,6 @@ class FitState:
         logs = tf.nest.map_structure(lambda log: log.numpy() if hasattr(log, "numpy") else log, self.logs)
         effects = self._capture(self.effects)
         return {
-            "epochs": self._epochs,
             "epoch": self._epoch,
             "step": self._step,
             "steps": dict(self._steps),
@@ -211,7 +207,7 @@ class FitState:
         return saved
 
     def _variables_for(self, saved: dict[str, Any]) -> list[Variable]:
-        return state.in_kerass_order(self._adapter) if saved.get("in_kerass_order") else self._variables()
+        return state.in_version_1_order(self._adapter) if saved.get("in_version_1_order") else self._variables()
 
     def _variables(self) -> list[Variable]:
         adapter = self._adapter

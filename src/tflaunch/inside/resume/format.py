@@ -38,7 +38,8 @@ def load(job: Job, path: Path, *, arrays: bool = True) -> dict[str, Any] | None:
     if missing := KEYS - saved.keys():
         refuse(job, path, f"it cannot be read (it has no `{min(missing)}`)")
     try:
-        return {"step": 0, **(saved if saved["version"] == VERSION else upgraded(saved))}
+        is_older = saved["version"] < VERSION
+        return {"step": 0, "is_upgraded": is_older, **(upgraded(saved) if is_older else saved)}
     except (KeyError, TypeError) as error:
         refuse(job, path, f"it cannot be read (it has no {error})")
 

@@ -75,11 +75,11 @@ class Key:
         for place, value in reach.values().items():
             holder = reach.holders[place.path]
             if not (
-                holder.is_keras or reach.holds(value) or (holder.is_librarys and place.name in UNCOMPARED_SETTINGS)
+                holder.is_keras or reach.holds(value) or (holder.is_from_library and place.name in UNCOMPARED_SETTINGS)
             ):
                 digest = Digest(value, project=self._project) if not isinstance(value, Iterator) else Digest()
                 # Of a library's live object, such as a search's trial, the numbers may tell which one it is.
-                others = () if holder.is_librarys else digest.python
+                others = () if holder.is_from_library else digest.python
                 numbers = [each for thing in others for each in _own_numbers(thing)]
                 is_data = isinstance(value, (list, np.ndarray))
                 name = f"{of_data if is_data else prefix}{owner}: {reach.label_of(place)}"
@@ -118,7 +118,7 @@ class FitKey(Key):
             if not (is_keras_own and type(callback).__name__ in REPORTING_CALLBACKS):
                 self.parts[f"{VALUE}{name}: {type(callback).__name__}"] = ""
                 self.add_values(name, reach := python_of([callback]))
-                self.rests_on_code |= not is_keras_own or _calls_other_code(adapter, reach)
+                self.rests_on_code |= not is_keras_own or _calls_other_code(reach)
 
     def add_step(self, trace: StepTrace, outside: Sequence[Variable]) -> None:
         """`outside` are the step's variables that the model lacks."""
@@ -133,7 +133,7 @@ class FitKey(Key):
         kinds = ((type(each).__name__, getattr(getattr(each, "activation", None), "__name__", "")) for each in layers)
         self.parts["vocabulary"] = checksum(words)
         self.parts["layers"] = checksum([" ".join(filter(None, each)) for each in kinds])
-        self.parts["shapes"] = checksum(state.shapes_of(state.in_kerass_order(adapter)))
+        self.parts["shapes"] = checksum(state.shapes_of(state.in_version_1_order(adapter)))
         self.add_variables(
             "built_weights", [each for each in state.variables_of(adapter) if id(each) not in self._compared]
         )
@@ -146,9 +146,9 @@ class FitKey(Key):
         numbers = {layer.name: number for number, layer in enumerate(layers)}
         compiled = [getattr(model, name, None) for name in ("loss", "loss_weights")]
         weights: dict[str, object] = getattr(model, "get_compile_config", dict)() or {}
-        own = [{name: each for name, each in vars(model).items() if isinstance(each, (int, float)) and name[0] != "_"}]
-        own[0].pop("stop_training", None)
-        parts = [type(model), config_of(model, numbers), *layers[1:], *compiled, weights.get("loss_weights"), *own]
+        own = {name: each for name, each in vars(model).items() if isinstance(each, (int, float)) and name[0] != "_"}
+        own.pop("stop_training", None)
+        parts = [type(model), config_of(model, numbers), *layers[1:], *compiled, weights.get("loss_weights"), own]
         losses = self._adapter.held_by_layers(self._adapter.keras.losses.Loss)
         digests = self.add("model", *parts, losses), self.add("losses", compat.given_to_compile(model))
         if any(digest.has_projects_code for digest in digests):
@@ -229,7 +229,7 @@ def python_of(things: Iterable[object]) -> Reach:
     return Reach({"code": Holder({"code": things}, names=["code"]), **roots})
 
 
-def _calls_other_code(adapter: ModelAdapter, reach: Reach) -> bool:
+def _calls_other_code(reach: Reach) -> bool:
     functions = (each for each in reach.things.values() if callable(each) and not is_variable(each))
     modules = (getattr(each, "__module__", None) or "" for each in functions)
     return any(

@@ -71,7 +71,6 @@ class LoopState:
         variables = [variable for each in owners.values() for variable in each]
         graphs = (graph for each in self._reach.traced for graph in compat.graphs_traced_by(each))
         return {
-            "epochs": self._count,
             "epoch": done,
             "finished": done == self._count,
             "stopped": False,

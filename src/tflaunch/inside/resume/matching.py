@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tflaunch.inside.cluster.agreeing import agree, is_chief
 from tflaunch.inside.job import Job
@@ -43,6 +43,16 @@ PARTS = {
 }
 
 
+class Outcome(NamedTuple):
+    """What the chief tells the workers."""
+
+    name: str = ""
+    resumes: bool = False
+    differing: Sequence[str] = ()
+    # Why the job has to stop and ask.
+    doubt: str = ""
+
+
 class _History:
     """What earlier runs have left. An unclaimed file does not change while the job has the folder."""
 
@@ -66,12 +76,12 @@ class Claim:
         self.folder, self.ledger = Path(job.plan.checkpoint_dir), Path(job.plan.fit_ledger)
         self.name = ""
         # The values in which the key differs from that of the checkpoint that was taken.
-        self.differing: list[str] = []
+        self.differing: Sequence[str] = ()
         self._history, self._watcher = job.state(_History), watcher_of(job)
         self._after = self._history.last_done
         self._turn = self._take_turn()
         self._watcher.has_trained = True
-        self._watcher.look_around()
+        self._watcher.note_open_files()
         self._watcher.add((ledger.EPOCHS, str(epochs), None))
 
     def as_saved(self) -> dict[str, object]:
@@ -94,14 +104,14 @@ class Claim:
         names = agree(job, "candidates", [name for name in headers if name not in claimed])[0]
         # Each worker answers for the files that it has read.
         by_worker = agree(job, "changes", [self._changes_since(name) for name in names])
-        outcome: tuple[str, bool, list[str], list[str] | None] = "", False, [], None
+        outcome = Outcome()
         if chief:
             changes = {name: [Change(*c) for each in by_worker for c in each[at]] for at, name in enumerate(names)}
             stored = [self._saved(name, header, changes.get(name)) for name, header in headers.items()]
             outcome = self._choose(stored)
-        name, resumes, self.differing, refusal = agree(job, "fit", outcome)[0]
-        if refusal:
-            job.fail(SpecError(*refusal))
+        name, resumes, self.differing, doubt = agree(job, "fit", outcome)[0]
+        if doubt:
+            job.fail(SpecError(doubt, CHOICE))
         if resumes:
             self._carry(name)
         return self.folder / name, resumes
@@ -120,12 +130,16 @@ class Claim:
             with contextlib.suppress(OSError):
                 os.truncate(self.ledger / self.name, 0)
 
-    def _choose(self, stored: list[Saved]) -> tuple[str, bool, list[str], list[str] | None]:
+    def _choose(self, stored: list[Saved]) -> Outcome:
         on_change, history, work = self.job.plan.on_change, self._history, self._work()
         while found := recognition.recognize(work, stored, is_in_order=history.is_in_order, on_change=on_change):
             path, action = self.folder / found.name, decide(found.earlier, on_change)
+            if action is Action.RESUME and self._watcher.header.is_fresh:
+                if not found.earlier.is_upgraded:
+                    return self._take_new(f"{path} is kept: it is another command's")
+                action = Action.SET_ASIDE
             if action is Action.ASK:
-                return found.name, False, [], [f"{path} {_doubts(found.earlier)}", CHOICE]
+                return Outcome(doubt=f"{path} {_doubts(found.earlier)}")
             if action is Action.TRAIN:
                 cause = listed(history.headers[found.name]["fit"]["opaque"]) or "input"
                 why = _doubts(found.earlier) if found.earlier.unsaved else f"has {cause} that cannot be looked into"
@@ -136,7 +150,7 @@ class Claim:
         history.is_in_order = False
         return self._take_new(self._why_not(work, stored))
 
-    def _resume(self, found: Saved) -> tuple[str, bool, list[str], None]:
+    def _resume(self, found: Saved) -> Outcome:
         path, earlier, headers = self.folder / found.name, found.earlier, self._history.headers
         differing = recognition.differences(self._work(), found.work, only_shared=earlier.is_upgraded)
         if earlier.is_in_doubt:
@@ -148,32 +162,38 @@ class Claim:
         # The finished fits that came before it go when the job succeeds, even if it now leaves them out.
         self._after = name = headers[found.name]["fit"]["after"]
         while name in headers and not any((self.ledger / (name + end)).exists() for end in ("", ledger.DONE_SUFFIX)):
-            if not headers[name]["finished"]:
+            if not headers[name]["finished"] or self._seed_of(name) not in (None, self._seed_of(found.name)):
                 break
             self._mark(name)
             name = headers[name]["fit"]["after"]
-        return found.name, True, differing if earlier.changes else [], None
+        return Outcome(found.name, True, differing if earlier.changes else ())
 
-    def _set_aside(self, found: Saved) -> tuple[str, bool, list[str], None]:
+    def _seed_of(self, name: str) -> int | None:
+        """The runs that have continued one another share it. A file's name alone may have gone to another job."""
+        owner = self._owners().get(name)
+        return owner and owner.log.header.seed
+
+    def _set_aside(self, found: Saved) -> Outcome:
         path, history = self.folder / found.name, self._history
         place = ledger.set_aside(path, history.owners.get(found.name), self._watcher.header)
         del history.headers[found.name]
         self.job.notice(f"{path} {_doubts(found.earlier)}; it is kept in {place} until the job succeeds")
-        return found.name, False, [], None
+        return Outcome(found.name)
 
-    def _take_new(self, reason: str | None) -> tuple[str, bool, list[str], None]:
+    def _take_new(self, reason: str | None) -> Outcome:
         used = {*os.listdir(self.ledger), *os.listdir(self.folder)}
-        names = (f"fit-{number}.ckpt" for number in itertools.count())
-        next(name for name in names if name not in used and self._take(name))
+        for number in itertools.count():
+            if (name := f"fit-{number}.ckpt") not in used and self._take(name):
+                break
         if reason:
             kind = "loop" if self.key.is_loop else "fit"
             self.job.notice(f"warning: this {kind} trains from the start, and {reason}", self.name)
-        return self.name, False, [], None
+        return Outcome(self.name)
 
     def _why_not(self, work: Work, alike: Sequence[Saved]) -> str | None:
         marks = set(os.listdir(self.ledger))
         others = {
-            name: recognition.differences(work, _work_of(header), only_shared=header["version"] < checkpoint.VERSION)
+            name: recognition.differences(work, _work_of(header), only_shared=header["is_upgraded"])
             for name, header in self._stored().items()
             if marks.isdisjoint((name, name + ledger.DONE_SUFFIX)) and header["fit"]["is_loop"] == work.is_loop
         }
@@ -247,7 +267,7 @@ class Claim:
             rests_on_code=fit["rests_on_code"] or self.key.rests_on_code or made_data,
             is_opaque=bool(fit["opaque"]) or (fit["is_loop"] and any(each[0] == fingerprint.OPAQUE for each in read)),
             unsaved=header["unsaved"],
-            is_upgraded=header["version"] < checkpoint.VERSION,
+            is_upgraded=header["is_upgraded"],
         )
         job = owner.log.header.job if owner else ""
         return Saved(
@@ -271,7 +291,7 @@ class Claim:
     def _owners(self) -> dict[str, ledger.Owner]:
         history = self._history
         if history.runs is None:
-            chiefs = Path(str(self.job.plan.fingerprint_log).rpartition("-")[0] + "-0.fingerprint")
+            chiefs = ledger.chiefs_log(Path(str(self.job.plan.fingerprint_log)))
             history.runs = ledger.read_runs(self.folder, without=chiefs)
             history.owners = ledger.owners(history.runs)
         return history.owners
@@ -296,11 +316,7 @@ class Claim:
     def _changes_since(self, name: str) -> list[Change]:
         if not (owner := self._owners().get(name)):
             header = self._history.headers.get(name)
-            return (
-                [Change(fingerprint.DATA, "its fingerprint")]
-                if header and header["version"] == checkpoint.VERSION
-                else []
-            )
+            return [Change(fingerprint.NO_LOG, "")] if header and not header["is_upgraded"] else []
         present = self._present()
         changes = (change for log, until in self._logs_for(owner) for change in present.changes(log.entries, until))
         return [*present.given_changes(owner.log.header.given), *changes]
@@ -310,7 +326,7 @@ class Claim:
         if owner := self._owners().get(name):
             for log, until in self._logs_for(owner):
                 self._watcher.add(*self._present().carried(log.entries, until))
-        if self.name and (owner or self._history.headers[name]["version"] == checkpoint.VERSION):
+        if self.name and not self._history.headers[name]["is_upgraded"]:
             with contextlib.suppress(OSError):
                 self.note_saving()
 
@@ -324,7 +340,7 @@ def _doubts(earlier: Earlier) -> str:
         return f"is from before a change to {listed(earlier.relevant_changes)}"
     if earlier.unsaved:
         return f"lacks {listed(f'`{name}`' for name in earlier.unsaved)}, which training changes and cannot be saved"
-    return "is a finished one from an earlier tflaunch, which did not note the job's code and data"
+    return "is from an earlier tflaunch, which did not note the job's code and data"
 
 
 def _described(part: str) -> str:

@@ -49,13 +49,13 @@ class Holder:
         # The names that count. None means all, also those that come later.
         self.names = names
         self.is_keras = is_keras(thing)
-        self.is_librarys = type(thing).__module__ not in ("builtins", "types", "argparse", "collections") and (
+        self.is_from_library = type(thing).__module__ not in ("builtins", "types", "argparse", "collections") and (
             not is_projects(type(thing))
         )
 
     def items(self) -> dict[Any, Any]:
         held = self._all()
-        names = [name for name in list(held) if name[:2] != "__"] if self.names is None else self.names
+        names = [name for name in list(held) if str(name)[:2] != "__"] if self.names is None else self.names
         found = {name: held[name] for name in names if name in held}
         if self.is_keras:  # The rest is what Keras builds and traces.
             return {name: each for name, each in found.items() if name in KERAS_SETTINGS or isinstance(each, SCALARS)}
@@ -150,7 +150,7 @@ class Reach:
     def _hold(self, path: str, holder: Holder) -> None:
         self.holders[path] = holder
         for name, value in holder.items().items():
-            self._queue.append((f"{path}/{name}", holder.label_of(name), value, holder.is_librarys))
+            self._queue.append((f"{path}/{name}", holder.label_of(name), value, holder.is_from_library))
 
     def _watch(self, path: str, names: Iterable[str]) -> None:
         if (holder := self.holders[path]).names is not None:

@@ -89,7 +89,7 @@ def _is_by_turn(fit: Work, saved: Saved, on_change: str) -> bool:
         return False
     if saved.course > (Course.REPEATS if earlier.is_finished else Course.SKIPS):
         return False
-    # An earlier fit leaves its input in no exact state. Before any, other rows are another split.
+    # An earlier fit may have shuffled what the input holds. In the first fit, other rows mean another split.
     if not fit.turn[1] and any(part.startswith(INPUT_VALUE) for part in differing):
         return False
     is_accepted = on_change == "resume" and not earlier.is_finished
@@ -102,13 +102,16 @@ def _is_by_key(fit: Work, saved: Saved, alike: Sequence[Saved]) -> bool:
     if any(not part.startswith(CHANCE) for part in differing):
         return False
     has_same_callers = fit.callers == saved.work.callers
+    # A search that leaves out finished trials draws other weights for the one that it was stopped in.
     if differing and (earlier.is_finished or earlier.changes or not has_same_callers):
         return False
+    # With no code beside the key, any fit with this key has this result.
     if not (differing or fit.rests_on_code or earlier.is_upgraded):
         return True
     twins = [each for each in alike if _is_twin(saved, each, even_by_chance=bool(differing))]
     if twins:
         return has_same_callers and all(each.work.callers != fit.callers for each in twins)
+    # A script that goes by its own record comes back to the fit that it was stopped in.
     is_next = not earlier.is_finished and not fit.is_loop and fit.epochs == saved.work.epochs
     return has_same_callers or is_next or earlier.is_upgraded
 

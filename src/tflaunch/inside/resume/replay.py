@@ -108,7 +108,7 @@ class Resumer:
         self.callbacks = callbacks
         self.key.add_start(callbacks.callbacks)
         inputs = [*self.key.input.python, *self.key.validation.python]
-        self.state = FitState(self.job, self.adapter, callbacks, inputs, self.epochs)
+        self.state = FitState(self.job, self.adapter, callbacks, inputs)
         self._closing.enter_context(stopping.around_handlers(self.job, self.state.in_handler))
         self._reporters = [each for each in callbacks.callbacks if _only_reports_to_optuna(each)]
         likely = self.claim.likely() if is_chief(self.job) else []
@@ -245,12 +245,7 @@ class Resumer:
     def replays_validation(self) -> bool:
         """It may draw from the random generator that shuffles the training input, or have an order of its own."""
         data, digest = self.arguments["validation_data"], self.key.validation
-        has_state = (
-            position.is_python_stream(self.adapter, data)
-            or bool(digest.python)
-            or digest.has_state
-            or digest.has_shuffle
-        )
+        has_state = position.is_python_stream(self.adapter, data) or bool(digest.python) or digest.has_state
         return (
             self.rereader.is_reading
             and position.is_stream(self.adapter, data)

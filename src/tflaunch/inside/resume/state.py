@@ -34,7 +34,7 @@ def variables_of(adapter: ModelAdapter) -> list[Variable]:
     return without(adapter, [*trained, *held], metrics_of(adapter))
 
 
-def in_kerass_order(adapter: ModelAdapter) -> list[Variable]:
+def in_version_1_order(adapter: ModelAdapter) -> list[Variable]:
     """As version 1 of the format has them."""
     return (
         [*adapter.training_variables(), *adapter.held_by_layers(tf.Variable)] if hasattr(adapter.keras, "ops") else []

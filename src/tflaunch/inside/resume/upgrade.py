@@ -42,9 +42,8 @@ def _key_of_2(fit: dict[str, Any], is_loop: bool) -> dict[str, str]:
     if is_loop:
         return {"seed": fit["required"]["its seed"]}
     key = {PARTS_OF_2.get(name, name.replace("its ", "")): digest for name, digest in fit["required"].items()}
-    drawn = {CHANCE + PARTS_OF_2[name]: fit["drawn"].get(name, "") for name in ("its starting weights",)}
     # For a model that was not built, it had Python's random state at its end.
-    return {**key, **{name: digest[:32] for name, digest in drawn.items()}}
+    return {**key, f"{CHANCE}weights": fit["drawn"]["its starting weights"][:32]}
 
 
 def _fit(saved: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +51,7 @@ def _fit(saved: dict[str, Any]) -> dict[str, Any]:
     final = saved.get("final") or {**saved, "variables": {}}
     return {
         "shapes": saved.get("shapes") or saved["model"]["variables"],
-        "in_kerass_order": saved["version"] == 1,
+        "in_version_1_order": saved["version"] == 1,
         **{name: saved.get(name, {}) for name in ("logs", "draws", "draws_at_end", "epoch_logs")},
         "files": saved.get("files", []),
         "first_shapes": saved.get("first_shapes"),

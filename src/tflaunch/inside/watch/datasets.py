@@ -68,7 +68,7 @@ def _look_into(stage: Dataset) -> Reading:
 
 def _is_input(path: str) -> bool:
     """A separator such as "/" or "." is the name of a folder too."""
-    return os.path.isfile(path) or (os.path.isdir(path) and not os.getcwd().startswith(path))
+    return os.path.isfile(path) or (os.path.isdir(path) and not f"{os.getcwd()}/".startswith(os.path.join(path, "")))
 
 
 def _texts_up_to(last: Dataset) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Hearing from Python itself of the code that it runs, and the files, folders and variables that it reads."""
+"""Hooks in Python itself, for the code that it runs and the files, folders and variables that it reads."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ def watch(job: Job) -> None:
     except OSError:  # A process that outlives its job finds the logs removed.
         return
     job.state(_Watching).watcher = watcher
-    watcher.look_around()
-    atexit.register(watcher.look_around)
+    watcher.note_open_files()
+    atexit.register(watcher.note_open_files)
     sys.addaudithook(_audit_hook(watcher))
     _watch_variables(watcher)
     _watch_lookups(watcher)

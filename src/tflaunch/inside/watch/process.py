@@ -9,11 +9,10 @@ import zlib
 from typing import TYPE_CHECKING
 
 from tflaunch.inside.job import Job
+from tflaunch.protocol.handoff import MAIN_PROCESS
 
 if TYPE_CHECKING:
     from tflaunch.protocol.fingerprint import Header
-
-MAIN = "main"
 
 
 class Process:
@@ -23,7 +22,7 @@ class Process:
         self._forks = 0
 
     def take_name(self, job: Job, header: Header) -> None:
-        """The job's own Python is MAIN. Any other goes by its arguments, and by how many had those before."""
+        """Any but the job's own Python goes by its arguments, and by how many had those before."""
         if not job.plan.fit_ledger or job.is_helper_process():
             return
         with open("/proc/self/cmdline", "rb") as file:
@@ -32,7 +31,7 @@ class Process:
         if job.plan.peers:  # They may hold the worker's rank, and workers have to get one seed.
             arguments = re.sub(r"\d", "", arguments)
         numbered = (f"{zlib.crc32(os.fsencode(arguments)):08x}-{number}" for number in itertools.count())
-        for name in itertools.chain([MAIN] if header.starts_python else [], numbered):
+        for name in itertools.chain([MAIN_PROCESS] if header.starts_python else [], numbered):
             try:
                 open(f"{job.plan.fit_ledger}/process-{job.plan.rank}-{name}", "x").close()
             except FileExistsError:
@@ -42,7 +41,7 @@ class Process:
         os.register_at_fork(before=self._count_fork, after_in_child=self._name_fork)
 
     def seed_from(self, jobs_seed: int) -> int:
-        return jobs_seed if self.name in ("", MAIN) else zlib.crc32(f"{jobs_seed} {self.name}".encode()) >> 8
+        return jobs_seed if self.name in ("", MAIN_PROCESS) else zlib.crc32(f"{jobs_seed} {self.name}".encode()) >> 8
 
     def _count_fork(self) -> None:
         self._forks += 1

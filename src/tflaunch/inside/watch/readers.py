@@ -1,4 +1,4 @@
-"""Hearing of the files that TensorFlow and other compiled libraries are given."""
+"""Noting the files that TensorFlow and other compiled libraries are given."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import functools
 import glob
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, Callable
 
 from tflaunch.inside.compat.readers import NEW_DATASET, READERS, Reader
 from tflaunch.inside.imports import hide_own_frames
@@ -70,10 +70,9 @@ def _note_call(
 
 def _read_any(watcher: Watcher, path: str) -> None:
     if path not in watcher.seen and os.path.isdir(path):
-        watcher.read_tree(path)
+        watcher.read_matching(os.path.join(glob.escape(path), "**", "*"))
     elif glob.has_magic(path) and not os.path.exists(path):
-        for name in watcher.listed(path):
-            watcher.read(os.path.normpath(watcher.project.path_of(name)))
+        watcher.read_matching(path)
     else:
         watcher.read(path)
 

@@ -36,8 +36,8 @@ class Watcher:
         headers = [Log(Path(path)).header for path in logs]
         self.header, self.project, self._process = headers[0], headers[0].project, process
         self._files = [_Appender(path) for path in logs]
-        outputs = filter(None, [progress_dir, *(name for header in headers for name in header.outputs)])
-        self._outputs = tuple(f"{os.path.normpath(self.project.path_of(name))}/" for name in outputs)
+        self._outputs = {self.project.path_of(name) for header in headers for name in header.outputs}
+        self._progress = f"{progress_dir}/"
         self._folders: dict[tuple[str, bool], bool] = {}
         self._environ = dict(os.environ)
         self._bytes_left = MOST_BYTES_BY_CONTENT
@@ -47,10 +47,10 @@ class Watcher:
         self._written: set[str] = set()
         # Those opened for reading and writing, with their states. They are input until they change.
         self._updatable: dict[str, inputs.FileState] = {}
-        # From the first fit on, what the job writes may be a record of its progress.
+        # A file that is written once this is true may be a record of the job's progress, such as a trial's score.
         self.has_trained = False
         self._running_loops = 0
-        # Outside fits, and before writing them: the names that were looked at, and those that were read too.
+        # The names that the script has found or listed, and those that it has read. Only outside fits, and unwritten.
         self.looked_at: set[str] = set()
         self.read_first: set[str] = set()
         # Those that a line of the script has found, before it looked for another in vain.
@@ -62,7 +62,7 @@ class Watcher:
 
     def mark(self, entry: Entry) -> None:
         """End the checkpoints' log with this, and make it last. Raises OSError if that fails."""
-        self.look_around()
+        self.note_open_files()
         self._files[0].mark(fingerprint.encode([entry]))
 
     @contextlib.contextmanager
@@ -133,9 +133,9 @@ class Watcher:
             self.looked_at.update(names)
         return names
 
-    def read_tree(self, folder: str) -> None:
-        for name in self.listed(os.path.join(glob.escape(folder), "**", "*")):
-            self.read(os.path.normpath(self.project.path_of(name)))
+    def read_matching(self, pattern: str) -> None:
+        for name in self.listed(pattern):
+            self.read(self.project.path_of(name))
 
     def variable(self, name: str) -> None:
         if self._is_new(fingerprint.VARIABLE, name) and not inputs.OF_THE_SCHEDULER.fullmatch(name):
@@ -166,11 +166,11 @@ class Watcher:
             if kind == fingerprint.INHERITED:
                 self.variable(name)
             elif kind == fingerprint.WROTE:
-                self.wrote(os.path.normpath(self.project.path_of(name)))
-            elif self._counts(os.path.normpath(self.project.path_of(name)), False) and self._is_new(kind, name):
+                self.wrote(self.project.path_of(name))
+            elif self._counts(self.project.path_of(name), False) and self._is_new(kind, name):
                 self.add((kind, name, state))
 
-    def look_around(self) -> None:
+    def note_open_files(self) -> None:
         """For the files that compiled code, or the shell, has opened: those that are still open, and updates."""
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
@@ -195,18 +195,20 @@ class Watcher:
             self.wrote(path, is_record=bool(flags & os.O_APPEND))
 
     def has_rewritten(self, name: str) -> bool:
-        return os.path.normpath(self.project.path_of(name)) in self._written
+        return self.project.path_of(name) in self._written
 
     def _counts(self, path: str, by_project: bool) -> bool:
         folder, _, name = path.rpartition("/")
         if (folder, by_project) not in self._folders:
             self._folders[folder, by_project] = self._holds_input(f"{folder}/", by_project)
-        if name.startswith((".", "host", "__pycache__")):
+        if name.startswith((".", "host", "__pycache__")) or folder in self._outputs:
             return self._holds_input(f"{path}/", by_project)
         return self._folders[folder, by_project] and not name.endswith(".lease")
 
     def _holds_input(self, folder: str, by_project: bool) -> bool:
-        if NEVER_INPUT.match(folder) or split_installed(folder) or folder.startswith(self._outputs):
+        if NEVER_INPUT.match(folder) or split_installed(folder) or folder.startswith(self._progress):
+            return False
+        if fingerprint.is_tflaunchs(folder, self._outputs):
             return False
         if folder.startswith((f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")):
             return False

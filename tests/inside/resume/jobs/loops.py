@@ -193,7 +193,7 @@ def loop_with_a_scaler_a_large_array_and_objects():
         scaler.partial_fit(X[step::6])
         visits[step * 7 + 1] += next(rarely_used) + 1 if step % 3 == 0 else 1
         samples.append(Sample(step, tf.constant(step)))
-        words["ab"[step % 2]] += 1
+        words[step % 2] += 1
         last = (last or datetime.date(2020, 1, 1)) + datetime.timedelta(days=1)
         stopping_at_3(step)
     values = [int(each.value + each.step) for each in samples]
