@@ -18,8 +18,6 @@ CHECKPOINTS = "fit-*.ckpt"
 DONE_SUFFIX = ".done"
 # The launcher got a signal that may ask the script to stop.
 STOP_MARK = "stopping"
-# With a checksum of the path: a fit of this run saves its model there.
-MODEL_FILE_PREFIX = "model-"
 # Entries of a log: the run has saved or resumed this checkpoint; a fit asks for this many epochs; the job succeeded.
 SAVED, EPOCHS, ENDED = "saved", "epochs", "ended"
 

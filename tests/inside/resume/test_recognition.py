@@ -70,6 +70,13 @@ def test_a_value_that_is_the_number_of_epochs_may_grow_with_it():
     assert not found(fit(epochs=5, start="4"), stored)
 
 
+def test_a_path_in_a_folder_that_each_run_makes_is_no_setting():
+    stored = saved(changes=EDIT)._replace(work=fit(start="a/"))
+    assert found(fit(start="b/"), stored)
+    assert found(fit(start="a"), stored)
+    assert not found(fit(start="b"), stored)
+
+
 def test_fits_that_nothing_tells_apart_go_by_their_turn_or_train_again():
     assert found(fit(1), saved(0, is_finished=True), saved(1)) == "fit-1"
     assert not found(fit(), saved(0, Course.SKIPS, is_finished=True), saved(1, Course.SKIPS))

@@ -24,6 +24,7 @@ class Expected(NamedTuple):
 FITS_IN_CI = {
     "decoded_before_the_shuffle": Expected(decodes=18 + 16),
     "own_strategy": Expected(),
+    "files_in_a_new_folder_for_each_run": Expected(),
     "folds_that_load_their_best_weights_from_one_file": Expected(),
     "callbacks_with_state": Expected(),
     "handler_that_ends_the_fit_after_its_epoch": Expected(status=0),
@@ -63,6 +64,7 @@ OTHER_FITS = {
 }
 LOOPS = {
     "loop_over_a_dataset": Expected(),
+    "loop_over_epochs": Expected(),
     "loop_over_a_generator_with_an_unbuilt_model": Expected(repeats_steps=True),
     "finished_loop_whose_last_values_are_used": Expected(),
     "finished_loop_with_a_running_total": Expected(),
@@ -132,7 +134,7 @@ def test_fits_on_tf_keras(check, names):
 
 @pytest.mark.slow
 def test_a_hand_written_loop(check):
-    names = ("loop_over_a_dataset", "loop_without_steps", "loop_that_changes_the_scripts_values")
+    names = ("loop_over_a_dataset", "loop_over_epochs", "loop_without_steps", "loop_that_changes_the_scripts_values")
     names += ("loop_that_draws_from_tf_random", "loop_whose_position_is_a_time")
     names += ("loop_with_a_scaler_a_large_array_and_objects", "loop_that_changes_what_its_trace_has_read")
     names += (
@@ -148,4 +150,7 @@ def test_a_hand_written_loop(check):
 def test_hand_written_loops(check, release):
     # Keras 2 makes a compiled model's variables for training only in its first step.
     compiled = Expected(repeats_steps=release.keras_release < (3,))
-    check("loops.py", LOOPS | {"loop_over_a_compiled_model": compiled})
+    loops = LOOPS | {"loop_over_a_compiled_model": compiled}
+    if release.environment:  # It has no scikit-learn.
+        del loops["loop_with_a_scaler_a_large_array_and_objects"]
+    check("loops.py", loops)

@@ -15,6 +15,7 @@ from tflaunch.inside.compat.target import Target
 from tflaunch.protocol.releases import release_of
 
 PYTHON_FUNCTIONS = Target("tensorflow.python.ops.script_ops:_py_funcs._funcs")
+NEW_ITERATOR = Target("tensorflow.python.data.ops.iterator_ops:OwnedIterator.__init__", parameters="self dataset")
 _FAIL_ON_OUTSIDE_STATE = 2
 _DEEPEST_WRAPPER = 3
 # These say how fast a dataset is read, or hold TensorFlow's own bookkeeping.

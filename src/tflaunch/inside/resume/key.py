@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import sys
 import types
 import weakref
@@ -24,7 +25,7 @@ from tflaunch.inside.replicas.step_function import StepFunction
 from tflaunch.inside.resume import state
 from tflaunch.inside.resume.digest import SCALARS, Digest, checksum, config_of, is_drawn, is_variable
 from tflaunch.inside.resume.reach import Holder, Reach, attributes_of
-from tflaunch.inside.resume.recognition import CHANCE, INPUT_VALUE, VALUE
+from tflaunch.inside.resume.recognition import CHANCE, INPUT_VALUE, OUTPUT, VALUE
 from tflaunch.inside.watch import ownership
 from tflaunch.inside.watch.hooks import watcher_of
 
@@ -42,7 +43,8 @@ class Key:
     is_loop = False
 
     def __init__(self, job: Job) -> None:
-        self._project = watcher_of(job).project
+        self._watcher = watcher_of(job)
+        self._project = self._watcher.project
         self.parts: dict[str, str] = {"seed": str(compat.global_seed())}
         # Whether Python code that the key does not cover runs during the fit.
         self.rests_on_code = False
@@ -71,7 +73,7 @@ class Key:
 
     def add_values(self, owner: str, reach: Reach, *, prefix: str = VALUE, of_data: str = VALUE) -> None:
         """The plain values that some code holds or closes over."""
-        found = collections.defaultdict(list)
+        found, outputs = collections.defaultdict(list), set()
         for place, value in reach.values().items():
             holder = reach.holders[place.path]
             if not (
@@ -84,8 +86,11 @@ class Key:
                 is_data = isinstance(value, (list, np.ndarray))
                 name = f"{of_data if is_data else prefix}{owner}: {reach.label_of(place)}"
                 found[name].append(value if type(value) is int else (digest.fixed, digest.drawn, numbers))
+                if isinstance(value, (str, os.PathLike)) and self._watcher.is_own_place(os.fsdecode(value)):
+                    outputs.add(name)
         for name, values in found.items():
             self.parts[name] = str(values[0]) if values[1:] == [] and type(values[0]) is int else checksum(values)
+            self.parts[name] += OUTPUT if name in outputs and not values[1:] else ""
 
 
 class FitKey(Key):

@@ -24,8 +24,10 @@ from tflaunch.inside.resume import loops, state
 from tflaunch.inside.resume.changes import Changes, variables_in
 from tflaunch.inside.resume.digest import GENERATORS, Digest, checksum, config_of
 from tflaunch.inside.resume.key import Key
+from tflaunch.inside.resume.passes import Passes
 from tflaunch.inside.resume.reach import Holder, Place, Reach
 from tflaunch.inside.resume.recognition import VALUE
+from tflaunch.inside.runtime.seeds import SharedSeed
 
 
 class LoopState:
@@ -33,7 +35,7 @@ class LoopState:
         self._job = job
         self._count = len(numbers)
         self._reach = reach = Reach({"1": Holder(named), "0": Holder(caller)}, into_models=True)
-        self.changes = Changes(job, reach)
+        self.changes, self.passes = Changes(job, reach), Passes(reach)
         self._iterators = {place: each for place, each in self.changes.first.items() if _is_input(each)}
         self._iterators = dict(
             reversed({id(each): (at, each) for at, each in reversed(self._iterators.items())}.values())
@@ -80,10 +82,12 @@ class LoopState:
             "optimized": [compat.trained_by(optimizer, weights) for optimizer in self._optimizers()],
             "random": state.random_state(self._job, _keras_seeds()),
             "iterators": [{**each, "place": tuple(each["place"])} for each in iterators],
+            "shuffles": self._job.state(SharedSeed).datasets,
+            "passes": dict(self.passes.counts),
             "changes": changes.capture(place for place in changed if place not in settings),
             "unsaved": sorted(self._unsaved),
             "repeats_first_step": bool(in_first_step),
-            "draws_unsaved": any(map(self._draws_in, graphs)),
+            "draws_unsaved": any(map(self._draws_in, graphs)) or self.passes.draw_in_maps(),
         }
 
     def build_optimizers(self, saved: dict[str, Any]) -> None:
@@ -105,10 +109,17 @@ class LoopState:
         return "it cannot be told which of the script's variables it holds" if at < len(saved["shapes"]) else None
 
     def restore(self, saved: dict[str, Any], steps_run: int) -> None:
+        self.passes.catch_up(saved["passes"])
+        if not (saved["iterators"] or saved["passes"] or saved["finished"]) and self.passes.are_unseen():
+            self._job.notice(
+                "warning: a dataset that a tf.function goes through starts again from its first order; to keep its "
+                "place, go through it in Python"
+            )
         self._restore_iterators(saved, steps_run)
         present, owners = self._variables(), saved["owners"] or self._owners_by_shape(saved["shapes"])
         for variable, value in zip((each for path in owners for each in present[path]), saved["variables"]):
             variable.assign(value)
+        self._job.state(SharedSeed).datasets = saved.get("shuffles", self._job.state(SharedSeed).datasets)
         self._unsaved.update(saved["unsaved"])
         if saved["draws_unsaved"] and saved["epoch"] < self._count:
             self._job.notice(loops.UNSAVED_DRAWS)

@@ -7,10 +7,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.inside.compat import graphs
+from tflaunch.inside.compat import checkpoints, graphs
 from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.job import Job
@@ -31,6 +32,8 @@ class _Loops:
         # The thread of each `fit` and `steps`.
         self.threads: list[int] = []
         self.seeded_draws = 0
+        # Called with each dataset that gets a new iterator.
+        self.on_pass: list[Callable[[Any], None]] = []
 
 
 @contextlib.contextmanager
@@ -48,6 +51,21 @@ def running(job: Job) -> Iterator[None]:
 def seeded_draws(job: Job) -> int:
     """How many the project's code has made eagerly. TensorFlow keeps a counter for each such seed to itself."""
     return job.state(_Loops).seeded_draws
+
+
+@contextlib.contextmanager
+def noting_passes(job: Job, note: Callable[[Any], None]) -> Iterator[None]:
+    job.state(_Loops).on_pass.append(note)
+    try:
+        yield
+    finally:
+        job.state(_Loops).on_pass.remove(note)
+
+
+def _new_iterator(job: Job, make: Callable[[object, object], None], iterator: object, dataset: object) -> None:
+    make(iterator, dataset)
+    for note in job.state(_Loops).on_pass if dataset is not None and tf.executing_eagerly() else ():
+        note(dataset)
 
 
 def _operation_seed(job: Job, get_seed: Callable[[object], object], seed: object) -> object:
@@ -78,6 +96,10 @@ def _tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target
 UNSAVED_LOOPS = Feature(
     "noticing training that is not saved",
     lambda plan: plan.checkpoint_dir,
-    (Patch(compat.TAPE_GRADIENT, _tape_gradient), Patch(graphs.OPERATION_SEED, _operation_seed)),
+    (
+        Patch(compat.TAPE_GRADIENT, _tape_gradient),
+        Patch(graphs.OPERATION_SEED, _operation_seed),
+        Patch(checkpoints.NEW_ITERATOR, _new_iterator),
+    ),
     required=lambda plan: False,
 )

@@ -209,6 +209,12 @@ class Claim:
                 if is_alike
                 else f"it is longer than the {self.epochs} asked for"
             )
+        header, owner = self._watcher.header, self._owners().get(name)
+        if owner and owner.log.header.program == header.program and parts:
+            if owner.log.header.seed != header.seed and self.key.parts["seed"] == "None":
+                why += "; it had another random seed, which --resume keeps"
+            elif not (any(map(recognition.rules_out, parts)) or self._stored()[name]["finished"]):
+                why += "; --resume uses it all the same"
         return f"{self.folder / name} is kept: {why}"
 
     def _take(self, name: str) -> bool:

@@ -1,18 +1,18 @@
-"""The files of a fit's ModelCheckpoint callbacks.
+"""The files of a fit's ModelCheckpoint and CSVLogger callbacks.
 
-A script often loads its best model back after `fit`, and the fits of a loop often share one path. So a fit that is
-skipped or resumed puts its own file back, or the script would get that of a later fit.
+A script often loads its best model back after `fit`. By then another fit or job may have written to that path, or the
+rerun may have a new folder. So a fit that is skipped or resumed puts its own file back.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import glob
 import mmap
 import os
 import re
-import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,7 @@ from tflaunch.inside.cluster.agreeing import is_chief
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.job import Job
 from tflaunch.protocol.files import atomic_write
-from tflaunch.protocol.inputs import file_state, is_same_file
-from tflaunch.protocol.ledger import MODEL_FILE_PREFIX
+from tflaunch.protocol.inputs import file_state, has_contents, is_same_file
 
 # Such as {epoch:02d}.
 FIELD = re.compile(r"\{.*?\}")
@@ -33,17 +32,25 @@ ENDINGS = ("", ".index", ".data-*", "/*.pb", "/variables/*", "/assets/*")
 
 
 class ModelFiles:
-    def __init__(self, job: Job, adapter: ModelAdapter, callbacks: Iterable[Any]) -> None:
+    def __init__(self, job: Job, adapter: ModelAdapter, callbacks: Sequence[Any]) -> None:
         self._job = job
         savers = (each for each in callbacks if isinstance(each, adapter.keras.callbacks.ModelCheckpoint))
         self._paths = [os.path.join(os.getcwd(), each.filepath) for each in savers if is_chief(job)]
-        self._shared = {path for path in self._paths if self._was_used_before(path)}
+        loggers = (each for each in callbacks if isinstance(each, adapter.keras.callbacks.CSVLogger))
+        self._loggers = [each for each in loggers if is_chief(job)]
 
     def capture(self, *, finished: bool) -> list[dict[str, object]]:
-        """An unfinished fit's file is at risk only from an earlier fit. A finished fit's must be written at once."""
-        return [self._capture(path, finished) if finished or path in self._shared else {} for path in self._paths]
+        """A finished fit's must be written at once."""
+        logs = (os.path.abspath(each.filename) for each in self._loggers)
+        return [self._capture(path, finished) for path in (*self._paths, *logs)]
 
     def restore(self, saved: list[dict[str, Any]]) -> None:
+        # A log that is there may have other fits' rows too, and is open by now.
+        for logger, files in zip(self._loggers, saved[len(self._paths) :]):
+            if (rows := files.get("contents", {}).get("")) is not None and not has_contents(logger.filename):
+                with contextlib.suppress(OSError), open(logger.filename, "ab") as log:
+                    log.write(rows.data)
+                    logger.append_header = not rows.size
         for path, files in zip(self._paths, saved):
             if not all(is_same_file(then, file_state(name)) for name, then in files.get("states", {}).items()):
                 self._job.notice(
@@ -63,14 +70,6 @@ class ModelFiles:
             return {"states": {os.path.relpath(name): file_state(name) for name in names}}
         read = {name[len(path) :]: functools.partial(_contents_of, name) for name in names}
         return {"contents": {end: snapshot.Later(each) if finished else np.array(each()) for end, each in read.items()}}
-
-    def _was_used_before(self, path: str) -> bool:
-        mark = Path(str(self._job.plan.fit_ledger), f"{MODEL_FILE_PREFIX}{zlib.crc32(os.fsencode(path))}")
-        try:
-            mark.touch(exist_ok=False)
-        except OSError:
-            return True
-        return False
 
 
 def _contents_of(name: str) -> Any:

@@ -15,6 +15,8 @@ from tflaunch.protocol.reuse import Earlier
 
 # What a rerun may draw anew; a value that a callback or the input's code holds; an array or list that the input holds.
 CHANCE, VALUE, INPUT_VALUE = "chance.", "value.", "input_value."
+# Ends the checksum of a path in a folder that the run has made, and so may name anew each time.
+OUTPUT = "/"
 WEIGHTS = ("weights", "built_weights", "outside_variables")
 
 
@@ -59,7 +61,13 @@ def differences(ours: Work, theirs: Work, *, only_shared: bool = False) -> list[
     ]
     grown = str(ours.epochs), str(theirs.epochs)
     pairs = ((name, (ours.key.get(name), theirs.key.get(name))) for name in names)
-    return [name for name, pair in pairs if pair[0] != pair[1] and not (name.startswith(VALUE) and pair == grown)]
+    return [name for name, pair in pairs if not (_are_alike(*pair) or (name.startswith(VALUE) and pair == grown))]
+
+
+def _are_alike(ours: str | None, theirs: str | None) -> bool:
+    if ours is None or theirs is None:
+        return False
+    return ours.rstrip(OUTPUT) == theirs.rstrip(OUTPUT) or (ours.endswith(OUTPUT) and theirs.endswith(OUTPUT))
 
 
 def rules_out(part: str) -> bool:

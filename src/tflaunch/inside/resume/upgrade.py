@@ -83,6 +83,7 @@ def _loop(saved: dict[str, Any]) -> dict[str, Any]:
     )
     return {
         "owners": None,
+        "passes": {},
         # Its numbers for the weights are not ours, so the first step runs once more and builds the optimizers.
         "optimized": [],
         "iterators": [{"place": None, "position": position} for position in saved["iterators"]],

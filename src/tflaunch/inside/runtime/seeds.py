@@ -7,7 +7,6 @@ a run and the one that resumes it.
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -27,7 +26,7 @@ class SharedSeed:
         self.unseeded_generators = 0
         # The `seed` function of each generator that the script has not seeded itself.
         self.generators: dict[str, Callable[..., None]] = {}
-        self.datasets = itertools.count(1)
+        self.datasets = 0
 
     def stop(self) -> None:
         """For a script with its own strategy, which may count on each worker drawing other numbers."""

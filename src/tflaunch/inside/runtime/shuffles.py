@@ -29,7 +29,8 @@ class _ArrayInput(threading.local):
 def _next_seed(job: Job) -> int | None:
     shared = job.state(SharedSeed)
     if shared.in_use and tf.executing_eagerly() and not compat.has_global_seed():
-        return shared.value + next(shared.datasets)
+        shared.datasets += 1
+        return shared.value + shared.datasets
     return None
 
 

@@ -194,6 +194,12 @@ class Watcher:
         else:
             self.wrote(path, is_record=bool(flags & os.O_APPEND))
 
+    def is_own_place(self, path: str) -> bool:
+        """Whether this process has written that path, or made a folder that it lies in."""
+        whole = Path(self.project.path_of(path))
+        folders = (each for each in whole.parents if not f"{self.project.folder}/".startswith(f"{each}/"))
+        return any(str(each) in self._written for each in (whole, *folders))
+
     def has_rewritten(self, name: str) -> bool:
         return self.project.path_of(name) in self._written
 

@@ -1,6 +1,7 @@
 """Fits that are stopped on their way, with each kind of input, state and signal handler."""
 
 import collections
+import pathlib
 import signal
 import sys
 import threading
@@ -357,6 +358,15 @@ def two_fits_with_start_times_in_their_callbacks():
     began, model = time.time(), net()
     callbacks = [keras.callbacks.LearningRateScheduler(rate), keras.callbacks.CSVLogger(f"{began}.csv")]
     return fit_arrays(model, callbacks=callbacks, watch=Watch(None)), fit_arrays(model, callbacks=callbacks)
+
+
+@scenario
+def files_in_a_new_folder_for_each_run():
+    (folder := pathlib.Path(f"run-{time.time()}")).mkdir()
+    best = keras.callbacks.ModelCheckpoint(f"{folder}/best.weights.h5", "loss", 0, True, True, "max")
+    fit_arrays(model := net(), callbacks=[best, keras.callbacks.CSVLogger(folder / "log.csv")])
+    model.load_weights(f"{folder}/best.weights.h5")
+    return model.get_weights(), (folder / "log.csv").read_text()
 
 
 if __name__ == "__main__":

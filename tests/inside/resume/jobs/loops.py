@@ -233,5 +233,15 @@ def loop_that_makes_generators_without_a_seed():
     return len(draws)
 
 
+@scenario
+def loop_over_epochs():
+    shuffled, seen = rows().shuffle(42), []
+    batched = shuffled.batch(21)
+    for epoch in tflaunch.steps(6):
+        seen += [float(y[0, 0]) for _, y in batched] + [float(y[0]) for _, y in shuffled.take(1)]
+        stopping_at_3(epoch)
+    return seen
+
+
 if __name__ == "__main__":
     main()
