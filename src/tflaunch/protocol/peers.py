@@ -101,7 +101,7 @@ class Peers:
         with _listen(self.addresses[0]) as listener:
             while self._missing() and (left := deadline - time.monotonic()) > 0:
                 listener.settimeout(left)
-                with contextlib.suppress(TimeoutError):
+                with contextlib.suppress(socket.timeout):
                     self._admit(listener.accept()[0])
                 for rank in self.with_news():  # Nobody speaks before the start, so this one gave up.
                     self.links.pop(rank).close()
