@@ -109,7 +109,7 @@ print(time.monotonic() - start)
 sys.exit(1)
 """,
 }
-FILES, FITS, REUSE_PAIRS = 100_000, 300, 5
+FILES, FITS, REUSE_PAIRS = 100_000, 100, 3
 
 
 def reuse(scratch):
@@ -135,4 +135,4 @@ def reuse(scratch):
             "100,000 files / 10,000", 10, lambda: seconds("files_job.py", "*"), lambda: seconds("files_job.py", 0), 2
         )
         many, few = (functools.partial(seconds, "fits_job.py", count, runs=2) for count in (FITS, FITS // 10))
-        compare("300 fits and their rerun / 30", 10, many, few, 2)
+        compare("100 fits and their rerun / 10", 10, many, few, 2)
