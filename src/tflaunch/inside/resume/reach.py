@@ -27,6 +27,8 @@ from tflaunch.inside.watch.ownership import is_projects, is_projects_file
 MISSING = object()
 # A longer container is data, which is compared as a whole.
 MOST_ITEMS = 256
+# Past this, no further code is followed. A large library that is checked out beside the project counts as its code.
+MOST_THINGS = 5000
 # Keras's `compile` and `trainable` set these.
 KERAS_SETTINGS = ("_trainable", "optimizer", "loss")
 SET_BY_KERAS = ("stop_training", "stop_evaluating", "stop_predicting", "built", "name", "params", "model", "_model")
@@ -115,9 +117,11 @@ class Reach:
             while self._queue:
                 with contextlib.suppress(Exception):  # The script's objects may raise anything when looked at.
                     self._visit(*self._queue.popleft())
+            names = sorted(self.names)
+            of_keras = [name for name in names if name not in SET_BY_KERAS]
             for path, holder in list(self.holders.items()):
-                if holder.is_keras or id(holder.thing) in self.paths:
-                    self._watch(path, sorted(self.names.difference(SET_BY_KERAS if holder.is_keras else ())))
+                if holder.is_keras or (isinstance(holder.thing, dict) and id(holder.thing) in self.paths):
+                    self._watch(path, of_keras if holder.is_keras else names)
         self._held = {id(holder.thing): holder for holder in self.holders.values()}
 
     def values(self, places: Iterable[Place] | None = None) -> dict[Place, Any]:
@@ -154,10 +158,13 @@ class Reach:
 
     def _watch(self, path: str, names: Iterable[str]) -> None:
         if (holder := self.holders[path]).names is not None:
-            new = [name for name in dict.fromkeys(names) if name not in holder.names and name[:2] != "__"]
+            known = set(holder.names)
+            new = [name for name in dict.fromkeys(names) if name not in known and name[:2] != "__"]
             holder.names += new
             if isinstance(holder.thing, dict):
-                self._queue.extend((f"{path}/{name}", name, holder.thing.get(name), False) for name in new)
+                self._queue.extend(
+                    (f"{path}/{name}", name, holder.thing[name], False) for name in new if name in holder.thing
+                )
 
     def _module(self, variables: dict[str, Any]) -> str:
         if id(variables) not in self._modules:
@@ -168,6 +175,8 @@ class Reach:
     def _visit(self, path: str, label: str, value: Any, in_library: bool) -> None:
         kind = type(value)
         if issubclass(kind, (*SCALARS, *BY_REPR, os.PathLike)) or id(value) in self.paths:
+            return
+        if issubclass(kind, (type, types.FunctionType, types.ModuleType)) and len(self.paths) > MOST_THINGS:
             return
         self.paths[id(value)], self.things[path] = path, value
         if _has_variables(value):

@@ -12,6 +12,8 @@ from tflaunch.protocol.packages import installed_in, split_installed
 
 _TFLAUNCH = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + "/"
 _PYTHON = os.path.dirname(os.__file__) + "/"
+# These are packages wherever they are, even in a checkout.
+_FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "numpy")
 
 
 class Author(enum.Enum):
@@ -27,7 +29,8 @@ def package_of(file: str) -> tuple[str, str] | None:
         return found
     for site in map(os.path.abspath, list(sys.path)):
         name = file[len(site) + 1 :].partition("/")[0].partition(".")[0]
-        if file.startswith(f"{site}/") and name in installed_in(site):
+        is_framework = name in _FRAMEWORKS and os.path.isfile(f"{site}/{name}/__init__.py")
+        if file.startswith(f"{site}/") and (is_framework or name in installed_in(site)):
             return site, name
     return None
 
