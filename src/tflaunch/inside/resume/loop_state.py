@@ -36,10 +36,10 @@ class LoopState:
         self._count = len(numbers)
         self._reach = reach = Reach({"1": Holder(named), "0": Holder(caller)}, into_models=True)
         self.changes, self.passes = Changes(job, reach), Passes(reach)
-        self._iterators = {place: each for place, each in self.changes.first.items() if _is_input(each)}
-        self._iterators = dict(
-            reversed({id(each): (at, each) for at, each in reversed(self._iterators.items())}.values())
-        )
+        self._iterators: dict[Place, Any] = {}
+        for place, value in self.changes.first.items():
+            if _is_input(value) and not any(value is each for each in self._iterators.values()):
+                self._iterators[place] = value
         self._iterators_at_start = {place: self._state_of(each) for place, each in self._iterators.items()}
         # What the run that was stopped could not save.
         self._unsaved: set[str] = set()
@@ -62,9 +62,8 @@ class LoopState:
     def capture(self, done: int) -> dict[str, Any]:
         owners, weights, changes = self._variables(), self._weights(), self.changes
         iterators = list(self._positions())
-        changed = [
-            place for place in changes.since(changes.start) if place not in {each["place"] for each in iterators}
-        ]
+        positioned = {each["place"] for each in iterators}
+        changed = [place for place in changes.since(changes.start) if place not in positioned]
         settings = [place for place in changed if changes.is_keras_setting(place)]
         in_first_step, later = self._read_by_traces(changed)
         self._unsaved.update(map(self._reach.label_of, [*settings, *later]))

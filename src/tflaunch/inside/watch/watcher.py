@@ -57,8 +57,7 @@ class Watcher:
         self.passed_over: set[str] = set()
 
     def add(self, *entries: Entry) -> None:
-        for file in self._files:
-            file.add(fingerprint.encode(entries))
+        self._write(fingerprint.encode(entries))
 
     def mark(self, entry: Entry) -> None:
         """End the checkpoints' log with this, and make it last. Raises OSError if that fails."""
@@ -93,10 +92,9 @@ class Watcher:
         name, state = self.project.name_of(path), inputs.file_state(path, self._bytes_left > 0)
         if state:
             self._bytes_left -= 0 if state[2] is None else state[0]
-            # A data set may have a million files, and this is three times as quick as `add`.
+            # A data set may have a million files, so this line is made without the general encoder.
             line = f'["{fingerprint.DATA}", {json.dumps(name)}, {str(state).replace("None", "null")}]\n'
-            for file in self._files:
-                file.add(line.encode())
+            self._write(line.encode())
             if not self._running_loops and path not in self._written:
                 self.read_first.add(name)
         elif not os.path.lexists(path):
@@ -139,25 +137,18 @@ class Watcher:
 
     def variable(self, name: str) -> None:
         if self._is_new(fingerprint.VARIABLE, name) and not inputs.OF_THE_SCHEDULER.fullmatch(name):
-            self.add(
-                (
-                    fingerprint.VARIABLE,
-                    name,
-                    [self._process.name, fingerprint.variable_state(self.header, self._environ.get(name))],
-                )
-            )
+            self.add((fingerprint.VARIABLE, name, [self._process.name, self._at_start(name)]))
 
     def variable_now(self, entry: Entry) -> object:
         """For an earlier run's entry. Another process may be given other values, and answers for those itself."""
         kind, name, then = entry
-        started = fingerprint.variable_state(self.header, self._environ.get(name))
         if kind == fingerprint.INHERITED:
             return then
         # A pool's worker starts with what its parent has set by then.
         if not then[0] and then[1] == fingerprint.variable_state(self.header, os.environ.get(name)):
             return then
         is_ours = not then[0] or f"{self._process.name}.".startswith(f"{then[0]}.")
-        return [then[0], started] if is_ours or then[0].startswith(f"{self._process.name}.") else then
+        return [then[0], self._at_start(name)] if is_ours or then[0].startswith(f"{self._process.name}.") else then
 
     def command(self, words: Sequence[str]) -> None:
         """Of a child process."""
@@ -203,6 +194,10 @@ class Watcher:
     def has_rewritten(self, name: str) -> bool:
         return self.project.path_of(name) in self._written
 
+    def _write(self, lines: bytes) -> None:
+        for file in self._files:
+            file.add(lines)
+
     def _counts(self, path: str, by_project: bool) -> bool:
         folder, _, name = path.rpartition("/")
         if (folder, by_project) not in self._folders:
@@ -219,6 +214,9 @@ class Watcher:
         if folder.startswith((f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")):
             return False
         return by_project or folder.startswith(f"{self.project.root}/") or not OF_TOOLS.match(folder)
+
+    def _at_start(self, variable: str) -> str:
+        return fingerprint.variable_state(self.header, self._environ.get(variable))
 
     def _is_new(self, kind: str, name: str) -> bool:
         is_new = (kind, name) not in self._noted
