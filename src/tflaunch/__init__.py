@@ -1,4 +1,7 @@
-"""One YAML file says which GPUs a TensorFlow job gets and how it uses them."""
+"""One YAML file says which GPUs a TensorFlow job gets and how it uses them.
+
+PYTEST_DONT_REWRITE: in a job, this package is imported before pytest, which would warn of that.
+"""
 
 # Every Python process of a job imports this module, so the rest is imported on use.
 from __future__ import annotations

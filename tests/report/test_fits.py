@@ -81,6 +81,11 @@ def check_record(cpu, wait_is_known):
     assert {name: [epoch["metrics"][name] for epoch in fed["epochs"]] for name in history} == history
     assert record["metrics"] == {name: values[-1] for name, values in history.items()}
     assert diverged["epochs"][0]["metrics"]["loss"] is None
+    assert record["diverged"] == "the loss of diverged became NaN or infinite by step 1 of epoch 1"
+    assert finished.stderr.count(f"tflaunch: warning: {record['diverged']}\n") == 1
+    assert record["diverged"] in cpu.tflaunch("jobs").stdout
+    assert "with a loss that is not finite</h1>" in (cpu.dir / "out/report.html").read_text()
+    assert starved["steady_steps"] == len(starved["speeds"]) == 9
     # A busy machine can only make the steps slower.
     assert 0 < starved["epochs"][0]["steps_per_second"] < 20
     wait = starved["epochs"][0]["input_wait"]

@@ -1,3 +1,17 @@
 """The command line."""
 
-COMMANDS = ("run", "sweep", "jobs", "logs", "stop", "pull", "plan", "devices", "doctor", "render", "init", "schema")
+COMMANDS = (
+    "run",
+    "sweep",
+    "jobs",
+    "logs",
+    "stop",
+    "pull",
+    "compare",
+    "plan",
+    "devices",
+    "doctor",
+    "render",
+    "init",
+    "schema",
+)

@@ -13,7 +13,7 @@ from tflaunch.host.nvml import Query
 from tflaunch.host.read import read_host
 from tflaunch.jobs.listing import LIVE_STATES, Row, all_jobs, describe
 from tflaunch.report.summary import duration, epoch_of, mib, number
-from tflaunch.report.table import text_table
+from tflaunch.report.table import one_line, text_table
 from tflaunch.spec.load import SpecOptions
 
 RECENT_S, RECENT_JOBS = 86400, 10
@@ -41,6 +41,8 @@ def command(on: str | None, options: SpecOptions, as_json: bool, everything: boo
             # Those behind the first usually wait for the same GPUs.
             shown = lines if on or row.queue_position == 1 else ["; ".join(lines[:2]) + ("; ..." if lines[2:] else "")]
             click.echo((f"{row.name} waits: " if row.state == "waiting" else f"{row.name}: ") + "\n  ".join(shown))
+        for row in (row for row in rows if row.diverged):
+            click.echo(one_line(f"{row.name}: {row.diverged}"))
     else:
         click.echo("No jobs.")
 

@@ -96,7 +96,9 @@ def place_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def print_json(value: object) -> None:
     """What --json prints. It is always UTF-8, which paths and variables need not be."""
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2, ensure_ascii=False).encode(errors="replace"))
+    text = json.dumps(msgspec.to_builtins(value))
+    plain = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN.
+    click.echo(json.dumps(plain, indent=2, ensure_ascii=False).encode(errors="replace"))
 
 
 def with_choice(loaded: LoadedSpec, *, resume: bool, fresh: bool) -> LoadedSpec:

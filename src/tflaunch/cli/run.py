@@ -13,6 +13,7 @@ from tflaunch.launch.job import run_job
 from tflaunch.launch.target import Target
 from tflaunch.protocol.errors import GpuUnavailable, TryLater
 from tflaunch.spec.load import SpecOptions
+from tflaunch.spec.report import DEFAULT_REPORT_DIR
 from tflaunch.spec.sweep import Sweep
 from tflaunch.sweep.trial import for_trial, numbered_trial, refuse_placeholders, with_one_gpu_by_default, within
 
@@ -26,6 +27,7 @@ TRIAL_VARIABLE = "TFLAUNCH_TRIAL"
 @click.option("--image", metavar="IMAGE", help="Run in a container of this image.")
 @click.option("--report", metavar="DIR", help="Write run.json and report.html to this folder.")
 @click.option("--expect", metavar="FILE", help="Exit with 69 if the GPUs or versions differ from this run.json.")
+@click.option("--baseline", metavar="FILE", help="Exit with 65 if this run is worse than the one in this run.json.")
 @click.option("--trace", metavar="DIR", help="Profile a few steps, and list the operations that ran on the CPU.")
 @click.option(
     "--trial", metavar="N", envvar=TRIAL_VARIABLE, help="Run only this trial of the spec's sweep. The first is 0."
@@ -41,6 +43,7 @@ def command(
     image: str | None,
     report: str | None,
     expect: str | None,
+    baseline: str | None,
     trace: str | None,
     trial: str | None,
     resume: bool,
@@ -67,7 +70,10 @@ def command(
     spec = loaded.spec
     if (resume or fresh) and not spec.checkpoint.dir:
         raise click.UsageError("--resume and --fresh are about checkpoints, and the spec has no checkpoint.dir.")
-    record = replace(spec.report, dir=report or spec.report.dir, expect=expect or spec.report.expect)
+    baseline = baseline or spec.report.baseline
+    # Only a run that has a record can become the next baseline.
+    report = report or spec.report.dir or (DEFAULT_REPORT_DIR if baseline else None)
+    record = replace(spec.report, dir=report, expect=expect or spec.report.expect, baseline=baseline)
     loaded = replace(loaded, spec=replace(spec, report=record))
     if (spec.sweep.over or on) and not target.arguments:
         target = replace(target, arguments=spec.deploy.command)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 from types import ModuleType
 
@@ -37,6 +38,7 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     from tflaunch.inside.replicas import idle, strategy
     from tflaunch.inside.resume import loops, stopping
     from tflaunch.inside.runtime import log_level, profiler, settings, shuffles
+    from tflaunch.inside.watch import failures
 
     _mention_if_untested(job, "TensorFlow", tensorflow, releases.TENSORFLOW)
     joining.claim_membership(job)
@@ -45,6 +47,7 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     patches.apply(job, *devices, *strategies, profiler.PROFILE, shuffles.DATASETS)
     patches.apply(job, loops.UNSAVED_LOOPS, loops.DRAWS_AND_PASSES)
     stopping.prepare(job)
+    atexit.register(failures.explain_uncaught, job)
     settings.configure_tensorflow(job, tensorflow)
     strategy.enter_script_scope(job)
 
@@ -61,6 +64,7 @@ def _apply_to_keras(job: Job, keras: ModuleType, _: ModuleType | None = None) ->
 def _apply_plan_to_keras(job: Job, keras: ModuleType) -> None:
     from tflaunch.inside.loops import unsupported
     from tflaunch.inside.runtime import settings
+    from tflaunch.inside.watch import failures
 
     if releases.release_of(keras.__version__) < (3,):
         from tflaunch.inside.loops import libraries
@@ -84,7 +88,7 @@ def _apply_plan_to_keras(job: Job, keras: ModuleType) -> None:
     )
     loops = (library.checkpoints, library.trace, distribution)
     patches.apply(job, *loops, *library.for_workers)
-    patches.apply(job, unsupported.SUMMED_GRADIENTS, unsupported.CHANGE_OF_BACKEND)
+    patches.apply(job, unsupported.SUMMED_GRADIENTS, unsupported.CHANGE_OF_BACKEND, failures.WITHOUT_XLA)
 
 
 def _mention_if_untested(job: Job, name: str, library: ModuleType, tested: releases.Tested) -> None:

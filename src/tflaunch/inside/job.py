@@ -69,6 +69,8 @@ class Job:
         self.tensorflow_gpus: list[str] | None = None
         self.strategies = Strategies()
         self.peers: Peers | None = None
+        # The id of the test that pytest is running.
+        self.test: str | None = None
         self._states: dict[type, object] = {}
 
     def state(self, kind: type[State]) -> State:

@@ -14,7 +14,7 @@ from tflaunch.inside.devices import leases, nvidia_smi, visibility
 from tflaunch.inside.job import Job
 from tflaunch.inside.runtime import seeds
 from tflaunch.protocol.errors import TflaunchError
-from tflaunch.protocol.handoff import Handoff, read_handoff
+from tflaunch.protocol.handoff import PLAN_VARIABLE, VISIBLE_VARIABLE, Handoff, read_handoff
 
 JOB = Job()
 
@@ -30,6 +30,19 @@ def arm() -> None:
     if plan:
         JOB.notices.take_over_failures()
         adopt(JOB, plan)
+        JOB.imports.after("_pytest.config", _add_pytest_plugin)
+
+
+def _add_pytest_plugin(config: ModuleType) -> None:
+    """A Python where tflaunch is not installed has no entry point for it."""
+    vars(config)["default_plugins"] = (*config.default_plugins, "tflaunch.testing")
+
+
+def narrow(job: Job, plan: Handoff) -> None:
+    """Keep to a part of the job's GPUs, in this process and its children."""
+    job.plan, job.visible_gpus = plan, plan.uuids
+    os.environ.update({PLAN_VARIABLE: plan.encode(), VISIBLE_VARIABLE: ",".join(plan.uuids)})
+    adopt(job, plan)
 
 
 def adopt(job: Job, plan: Handoff) -> None:

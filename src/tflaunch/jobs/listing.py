@@ -15,7 +15,7 @@ from tflaunch.host.users import printable, user_name
 from tflaunch.jobs.entries import Entry, own_entries
 from tflaunch.jobs.own import stem_of
 from tflaunch.protocol.errors import UsageError
-from tflaunch.report.progress import read_latest
+from tflaunch.report.progress import read_diverged, read_latest
 from tflaunch.spec.kinds import suggest
 
 LIVE_STATES = ("running", "waiting")
@@ -54,6 +54,7 @@ class Row(Struct, kw_only=True):
     epoch: int | None = None
     epochs: int | None = None
     loss: float | None = None
+    diverged: str | None = None
     status: int | None = None
 
 
@@ -115,7 +116,8 @@ def describe(job: Job, jobs: Sequence[Job], host: Host) -> Row:
         latest = read_latest(entry.progress)
         row.owner, row.pid, row.seconds = row.owner or user_name(os.geteuid()), entry.process.pid, end - entry.since
         row.command, row.log = list(map(os.fsdecode, entry.command)), os.fsdecode(entry.log) if entry.log else None
-        row.epoch, row.epochs, row.loss, row.status = latest.epoch, latest.epochs, latest.loss, entry.status
+        row.epoch, row.epochs, row.loss, row.status = latest.epoch, latest.epochs, latest.loss_or_nan, entry.status
+        row.diverged = read_diverged(entry.progress)
         row.reason = row.reason or (entry.note if job.state in LIVE_STATES else None)
     row.seconds = round(max(row.seconds, 0), 1)
     return row

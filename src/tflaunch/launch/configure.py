@@ -58,7 +58,7 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
         _, run = meet(cluster, handoff, new_run())
         handoff = with_seed(with_rank(handoff, cluster), run.seed)
     announce(plan, loaded, quiet=handoff.quiet)
-    if not outer and (spec.checkpoint.dir or spec.report.dir or spec.report.expect):
+    if not outer and (spec.checkpoint.dir or spec.report.dir or spec.report.expect or spec.report.baseline):
         say("warning: `checkpoint` and `report` need `tflaunch run`, and do nothing here")
     os.environ.update(worker_variables(plan, handoff, cluster, lease, environ))
     _applied = spec, plan, lease

@@ -25,6 +25,12 @@ class UsageError(TflaunchError):
     status = 2
 
 
+class Regression(TflaunchError):
+    """The job succeeded, and is worse than its baseline."""
+
+    status = 65
+
+
 class GpuUnavailable(TflaunchError):
     """The GPUs asked for are absent or unusable."""
 

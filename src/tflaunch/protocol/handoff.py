@@ -8,6 +8,8 @@ from tflaunch.protocol.errors import SpecError
 PLAN_VARIABLE = "TFLAUNCH_PLAN"
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 GROWTH_VARIABLE = "TF_FORCE_GPU_ALLOW_GROWTH"
+# Set by a rendered CI job: github or gitlab.
+CI_VARIABLE = "TFLAUNCH_CI"
 # What a fingerprint calls the process that the launcher starts, if that is Python.
 MAIN_PROCESS = "main"
 
@@ -88,8 +90,8 @@ class Handoff(NamedTuple):
         return json.dumps(self._asdict(), separators=(",", ":"))
 
 
-def read_handoff(environ: Mapping[str, str]) -> Optional[Handoff]:
-    text = environ.get(PLAN_VARIABLE)
+def read_handoff(environ: Mapping[str, str], variable: str = PLAN_VARIABLE) -> Optional[Handoff]:
+    text = environ.get(variable)
     if not text:
         return None
     try:
@@ -103,7 +105,7 @@ def read_handoff(environ: Mapping[str, str]) -> Optional[Handoff]:
                 raise ValueError(f"`{key}` is missing or has the wrong type")
     except (ValueError, RecursionError) as error:
         raise SpecError(
-            f"{PLAN_VARIABLE} is damaged: {error}", "unset it; only `tflaunch run` should set this variable"
+            f"{variable} is damaged: {error}", "unset it; only `tflaunch run` should set this variable"
         ) from None
     return Handoff(**fields)
 

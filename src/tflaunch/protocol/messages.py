@@ -35,9 +35,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(things: Iterable[object], most: int = 5) -> str:
+def listed(things: Iterable[object], most: int = 5, separator: str = ", ") -> str:
     names = list(map(str, things))
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return separator.join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def dotted(version: tuple[int, ...]) -> str:

@@ -8,13 +8,15 @@ import os
 import shlex
 from pathlib import Path, PurePosixPath
 
+from tflaunch.protocol.handoff import CI_VARIABLE
 from tflaunch.protocol.project import APP, find_project
 from tflaunch.render.documents import filled, patched, to_yaml, to_yaml_without_dollars
 from tflaunch.render.workload import LOCKS, Workload, docker_size
+from tflaunch.spec.report import DEFAULT_REPORT_DIR
 
 # What makes a run on a shared runner fair and repeatable, wherever the spec does not say otherwise.
 GPU_DEFAULTS = {"gpus.exclusive": True, "gpus.wait": 1800.0}
-RUN_DEFAULTS = {"runtime.seed": 0, "runtime.deterministic": True, "report.dir": "tflaunch-report"}
+RUN_DEFAULTS = {"runtime.seed": 0, "runtime.deterministic": True, "report.dir": DEFAULT_REPORT_DIR}
 # The runner cannot delete root's files, so its next checkout would fail.
 GIVE_BACK = {
     "name": "Give the files back to the runner's user",
@@ -39,6 +41,7 @@ def render_github(job: Workload) -> str:
         *([f"--memory {docker_size(deploy.memory)}"] if deploy.memory else []),
     ]
     env = filled(TFLAUNCH_SPEC_YAML=_spec_text(job, "github"), TFLAUNCH_GRANTED="all" if has_gpus else "")
+    env[CI_VARIABLE] = "github"
     env |= {secret.env: f"${{{{ secrets.{secret.env} }}}}" for secret in deploy.secrets}
     record = {"name": f"{deploy.name}-record", "path": job.spec.report.dir, "if-no-files-found": "warn"}
     body = {
@@ -47,7 +50,7 @@ def render_github(job: Workload) -> str:
         "steps": [
             {"name": "Check out", "uses": "actions/checkout@v5"},
             {"name": "Run", "env": env, "run": "\n".join([*_secret_checks(job), f"exec {_run_line(job)}"])},
-            {"name": "Keep the record", "if": "always()", "uses": "actions/upload-artifact@v4", "with": record},
+            {"name": "Keep the record", "if": "always()", "uses": "actions/upload-artifact@v7", "with": record},
         ],
     }
     # No pull_request: it would run a stranger's code on this runner.
@@ -79,7 +82,7 @@ def render_gitlab(job: Workload) -> str:
     body = filled(
         image=filled(name=deploy.image, docker=filled(user=deploy.user)),
         tags=deploy.gitlab.tags,
-        variables={"TFLAUNCH_SPEC_YAML": _spec_text(job, "gitlab")},
+        variables={"TFLAUNCH_SPEC_YAML": _spec_text(job, "gitlab"), CI_VARIABLE: "gitlab"},
         script=[*([lease_check] if has_gpus else []), *_secret_checks(job), _run_line(job)],
         artifacts={"when": "always", "paths": [job.spec.report.dir]},
     )

@@ -166,7 +166,7 @@ class Workload:
 
     def check_replicas(self) -> None:
         for key in ("checkpoint.dir", "report.dir") if self.deploy.replicas > 1 else ():
-            folder = getattr(self.spec, key.partition(".")[0]).dir
+            folder = self.spec.path(key)
             if folder and "${HOSTNAME}" not in folder:
                 raise self.refusal(key, "every replica would write to this folder", "end it with /${HOSTNAME}")
 
@@ -283,7 +283,7 @@ class Workload:
         homeless = []
         for key in KEPT_FOLDERS:
             section, name = key.split(".")
-            folder = getattr(getattr(self.spec, section), name)
+            folder = self.spec.path(key)
             if not folder:
                 continue
             variables = list(FOLDER_VARIABLE.finditer(folder)) if name == "dir" else []

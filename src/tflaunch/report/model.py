@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import statistics
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tflaunch.spec.sweep import Trial
 
@@ -67,9 +68,33 @@ class FitRecord(Struct, frozen=True, kw_only=True):
     model: str
     epochs: tuple[Epoch, ...] = ()
     resumes: tuple[Resume, ...] = ()
+    # The id of the pytest test that it ran in.
+    test: str | None = None
+    # Steps a second in equal stretches of the steps that followed another within their epoch.
+    speeds: tuple[Annotated[float, Meta(gt=0)], ...] = ()
+    steady_steps: int = 0
+    # The most that TensorFlow had used of any one GPU by the fit's end.
+    peak_mib: float | None = None
+
+    @property
+    def last_epoch(self) -> int | None:
+        return self.epochs[-1].epoch if self.epochs else None
+
+    @property
+    def input_wait(self) -> float | None:
+        waits = [epoch.input_wait for epoch in self.epochs if epoch.input_wait is not None]
+        return statistics.median(waits) if waits else None
 
     def curve(self, metric: str) -> list[tuple[int, float | None]]:
         return [(each.epoch, each.metrics[metric]) for each in self.epochs if metric in each.metrics]
+
+
+class MeasuredTest(Struct, frozen=True):
+    """The GPU memory that a pytest test added at most, and still held at its end."""
+
+    name: str
+    peak_mib: float
+    left_mib: float
 
 
 class Commit(Struct, frozen=True):
@@ -96,14 +121,15 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     started: str
     seconds: float = 0.0
     machine: str
+    cpu: str | None = None
     spec: dict[str, Any]
     spec_source: str | None
     profile: str | None
     strategy: str
     seed: int | None
-    driver_version: str | None
+    driver_version: str | None = None
     cuda_version: str | None
-    versions: dict[str, str]
+    versions: dict[str, str] = {}
     packages: dict[str, str] = {}
     commit: Commit | None = None
     image: Image | None = None
@@ -115,3 +141,16 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     fits: tuple[FitRecord, ...] = ()
     # Of the last epoch that any fit finished.
     metrics: Metrics = {}
+    # Where a loss first was not finite.
+    diverged: str | None = None
+    tests: tuple[MeasuredTest, ...] = ()
+    # Why the job, which itself succeeded, did not pass `report.baseline`.
+    baseline_problems: tuple[str, ...] = ()
+
+    @property
+    def job_succeeded(self) -> bool:
+        return self.status == 0 or bool(self.baseline_problems)
+
+    @property
+    def has_tests(self) -> bool:
+        return bool(self.tests) or any(fit.test for fit in self.fits)

@@ -10,24 +10,38 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from tflaunch.protocol.progress import FITS, LATEST, MAX_FITS_BYTES
-from tflaunch.report.model import Epoch, FitRecord, Metrics, Resume
+from tflaunch.protocol.progress import DIVERGED, FITS, LATEST, MAX_FITS_BYTES, TESTS
+from tflaunch.report.model import Epoch, FitRecord, MeasuredTest, Metrics, Resume
 
-MAX_FITS, MAX_EPOCHS = 20, 1000
+MAX_EPOCHS = 1000
 
 
 class Latest(Struct, frozen=True):
     epoch: int | None = None
     epochs: int | None = None
-    loss: float | None = None
+    # None is not finite.
+    loss: float | msgspec.UnsetType | None = msgspec.UNSET
     metrics: Metrics = {}
+
+    @property
+    def loss_or_nan(self) -> float | None:
+        """None is not known."""
+        return None if self.loss is msgspec.UNSET else math.nan if self.loss is None else self.loss
+
+
+class _End(Struct, frozen=True):
+    speeds: tuple[float, ...]
+    steady_steps: int
+    peak_mib: float | None
 
 
 class _Event(Struct, frozen=True):
     fit: str
     model: str | None = None
+    test: str | None = None
+    end: _End | None = None
     epoch: Epoch | None = None
     restored: tuple[Epoch, ...] = ()
     resume: Resume | None = None
@@ -37,6 +51,18 @@ def read_latest(folder: Path) -> Latest:
     with contextlib.suppress(OSError, ValueError), (folder / LATEST).open("rb") as file:
         return msgspec.json.decode(file.readline(), type=Latest)
     return Latest()
+
+
+def read_diverged(folder: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        return (folder / DIVERGED).read_text(errors="replace") or None
+    return None
+
+
+def read_tests(folder: Path) -> tuple[MeasuredTest, ...]:
+    with contextlib.suppress(OSError, ValueError):
+        return tuple(msgspec.json.Decoder(MeasuredTest).decode_lines((folder / TESTS).read_bytes()))
+    return ()
 
 
 def read_fits(folder: Path, earlier: Sequence[FitRecord]) -> tuple[tuple[FitRecord, ...], list[str]]:
@@ -52,14 +78,14 @@ def read_fits(folder: Path, earlier: Sequence[FitRecord]) -> tuple[tuple[FitReco
             event = decoder.decode(line)
             events[event.fit].append(event)
     notes = [f"the curves end early, at {MAX_FITS_BYTES >> 20} MiB of metrics"] if len(log) >= MAX_FITS_BYTES else []
-    if len(events) > MAX_FITS:
-        notes.append(f"only the last {MAX_FITS} of {len(events)} fits are shown")
-    return tuple(_fit_from(each, earlier) for each in list(events.values())[-MAX_FITS:]), notes
+    return tuple(_fit_from(each, earlier) for each in events.values()), notes
 
 
 def _fit_from(events: Sequence[_Event], earlier: Sequence[FitRecord]) -> FitRecord:
-    fit = FitRecord(model=events[0].model or "")
+    fit = FitRecord(model=events[0].model or "", test=events[0].test)
     for event in events:
+        if event.end:
+            fit = replace(fit, **asdict(event.end))
         if event.resume:
             before = next((each for each in earlier if _agrees(each, event.restored)), fit)
             # The earlier record has more about those epochs than the checkpoint: their speed, and earlier resumes.

@@ -25,12 +25,16 @@ from tflaunch.protocol.software import decisive, logged_versions
 from tflaunch.protocol.version import __version__
 from tflaunch.report import sampler
 from tflaunch.report.commit import CommitReader
+from tflaunch.report.comparison.compare import compare
+from tflaunch.report.comparison.model import Comparison
+from tflaunch.report.comparison.text import as_markdown
 from tflaunch.report.files import add_step_summary, read_record, write_record
 from tflaunch.report.history import History
 from tflaunch.report.model import FitRecord, Image, RunRecord
-from tflaunch.report.progress import read_fits, read_latest
+from tflaunch.report.page import html_page
+from tflaunch.report.progress import read_diverged, read_fits, read_latest, read_tests
 from tflaunch.report.redact import Redactor
-from tflaunch.report.summary import duration
+from tflaunch.report.summary import duration, markdown_summary
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.section import as_document
 
@@ -59,9 +63,13 @@ class Recorder:
         environ: Mapping[str, str],
         versions: dict[str, str] | None,
         versions_log: str | None,
+        baseline: RunRecord | None,
     ) -> None:
         """Without `versions`, the record has those that the job's processes write to `versions_log`."""
         self._versions, self._versions_log = versions, versions_log
+        self._baseline = baseline
+        # With the baseline, once a job that succeeded has been recorded.
+        self.comparison: Comparison | None = None
         self._directory = Path(directory)
         self._environ = {**environ, **plan.env}
         self._loaded, self._plan, self._host, self._command = loaded, plan, host, command
@@ -93,7 +101,9 @@ class Recorder:
             self._commits.thread.start()
             self._keeper.start()
 
-    def finish(self, status: int, *, job_is_child: bool = True) -> None:
+    def finish(self, status: int, *, job_is_child: bool, has_succeeded: bool) -> None:
+        if not has_succeeded:
+            self._baseline = None
         if job_is_child:
             self._peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
         self._has_finished = True
@@ -162,6 +172,7 @@ class Recorder:
             command=redact.command(self._command),
             started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             machine=os.uname().nodename,
+            cpu=_cpu_model(),
             spec=redact.document(document),
             spec_source=redact.document(self._loaded.source),
             profile=redact.document(self._loaded.profile),
@@ -196,6 +207,7 @@ class Recorder:
         if self._progress:
             fits, left_out = read_fits(self._progress, self._earlier_fits)
             record, notes = replace(record, fits=fits, metrics=read_latest(self._progress).metrics), notes + left_out
+            record = replace(record, tests=read_tests(self._progress), diverged=read_diverged(self._progress))
         packages = {name: version for name, version in versions.items() if name != "python"}
         record = replace(record, versions=decisive(versions), packages=packages, commit=self._commits.commit)
         gpus = tuple(history.record() for history in self._histories)
@@ -203,9 +215,18 @@ class Recorder:
 
     def _save(self, record: RunRecord) -> None:
         with self._never_failing(f"the report in {self._directory}"):
-            write_record(self._directory, record)
+            write_record(self._directory, record, html_page(record, self._baseline, self.comparison))
 
     def _conclude(self, record: RunRecord) -> None:
+        if self._baseline:
+            self.comparison = compare(self._baseline, record, self._loaded.spec.report.tolerance)
+            record = replace(record, status=self.comparison.status, baseline_problems=self.comparison.problems)
         self._save(record)
         with self._never_failing("GitHub's step summary"):
-            add_step_summary(record, self._environ)
+            beside = as_markdown(self.comparison) if self.comparison else ""
+            add_step_summary(markdown_summary(record) + beside, self._environ)
+
+
+def _cpu_model() -> str | None:
+    with open("/proc/cpuinfo") as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)

@@ -12,7 +12,9 @@ from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.version import __version__
 from tflaunch.report.files import add_step_summary, write_record
 from tflaunch.report.model import RunRecord
+from tflaunch.report.page import html_page
 from tflaunch.report.redact import Redactor
+from tflaunch.report.summary import markdown_summary
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.section import as_document
 
@@ -23,8 +25,8 @@ def record_refusal(loaded: LoadedSpec, command: list[str], error: TflaunchError)
     with contextlib.suppress(OSError, UnicodeError):
         if folder and not (folder / "run.json").exists():
             record = _record(loaded, command, error)
-            write_record(folder, record)
-            add_step_summary(record, os.environ)
+            write_record(folder, record, html_page(record))
+            add_step_summary(markdown_summary(record), os.environ)
 
 
 def _record(loaded: LoadedSpec, command: list[str], error: TflaunchError) -> RunRecord:

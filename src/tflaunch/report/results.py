@@ -31,6 +31,8 @@ class Result(Struct, frozen=True, kw_only=True):
     epoch: int | None = None
     metrics: Metrics = {}
     outdated: bool = False
+    # A loss of one of its fits was not finite.
+    diverged: bool = False
 
 
 def tally(results: Sequence[Result]) -> str:
@@ -59,6 +61,7 @@ def table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
             *result.values.values(),
             result.state
             + (f" ({result.status})" if result.state == "failed" else "")
+            + (", loss not finite" if result.diverged else "")
             + (" *" if result.outdated else ""),
             duration(result.seconds) if result.seconds else "",
             *([str(result.epoch or "")] if names else []),

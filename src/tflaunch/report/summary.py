@@ -6,6 +6,8 @@ import re
 import shlex
 import signal
 import statistics
+from collections import Counter
+from collections.abc import Iterable
 
 from tflaunch.report.model import FitRecord, GpuRecord, RunRecord
 
@@ -39,20 +41,32 @@ def outcome(record: RunRecord) -> str:
         return f"Unfinished after {took}"
     if name := next((each.name for each in signal.Signals if each + 128 == status), None):
         return f"Stopped by {name} after {took}"
-    return f"Failed with status {status} after {took}" if status else f"Succeeded in {took}"
+    if record.baseline_problems:
+        return f"Did not pass the baseline, with status {status} after {took}"
+    if status:
+        return f"Failed with status {status} after {took}"
+    return f"Ended in {took} with a loss that is not finite" if record.diverged else f"Succeeded in {took}"
+
+
+def gpu_models(names: Iterable[str]) -> str:
+    return " and ".join(f"{count} x {name}" for name, count in sorted(Counter(names).items())) or "no GPU"
 
 
 def remarks(record: RunRecord) -> list[str]:
+    return [*filter(None, [record.diverged, _idle_gpus(record)]), *record.notes]
+
+
+def _idle_gpus(record: RunRecord) -> str | None:
     idle = [gpu for gpu in record.gpus if gpu.idle]
     if not idle:
-        return list(record.notes)
+        return None
     if len(idle) == len(record.gpus):
         advice = "The job may have computed on the CPU, or waited for its input; `tflaunch run --trace` shows which."
     elif record.strategy in ("mirrored", "multi_worker"):
         advice = "Only Keras fit is distributed for you: use tflaunch.strategy() in other loops, or ask for fewer GPUs."
     else:
         advice = "Set `strategy: mirrored`, or ask for fewer GPUs."
-    return [f"{', '.join(gpu.title for gpu in idle)} sat idle. {advice}", *record.notes]
+    return f"{', '.join(gpu.title for gpu in idle)} sat idle. {advice}"
 
 
 def gpu_figures(gpu: GpuRecord) -> dict[str, str]:
@@ -68,11 +82,10 @@ def gpu_figures(gpu: GpuRecord) -> dict[str, str]:
 
 def fit_figures(fit: FitRecord) -> dict[str, str]:
     speeds = [epoch.steps_per_second for epoch in fit.epochs if epoch.steps_per_second]
-    waits = [epoch.input_wait for epoch in fit.epochs if epoch.input_wait is not None]
     figures = {
-        "Epochs": str(fit.epochs[-1].epoch) if fit.epochs else "none finished",
+        "Epochs": str(fit.last_epoch or "none finished"),
         "Steps a second": f"{statistics.median(speeds):.4g}" if speeds else "unknown",
-        "Waiting for input": f"{statistics.median(waits):.0%} of the time" if waits else "unknown",
+        "Waiting for input": "unknown" if fit.input_wait is None else f"{fit.input_wait:.0%} of the time",
     }
     stops = [
         f"at step {each.steps} of epoch {each.epochs + 1}" if each.steps else f"after epoch {each.epochs}"
@@ -105,19 +118,19 @@ def markdown_summary(record: RunRecord) -> str:
     facts = {"Command": shlex.join(record.command), **run_figures(record), "Versions": versions}
     if record.metrics:
         facts["Final metrics"] = ", ".join(f"{name} {number(value)}" for name, value in record.metrics.items())
-    blocks = [f"### tflaunch: {outcome(record)}", *(f"> {_literal(remark)}" for remark in remarks(record))]
+    blocks = [f"### tflaunch: {outcome(record)}", *(f"> {markdown_text(remark)}" for remark in remarks(record))]
     if record.gpus:
         rows = [[gpu.title, *gpu_figures(gpu).values()] for gpu in record.gpus]
-        blocks.append(_table(["GPU", *gpu_figures(record.gpus[0])], rows))
-    blocks.append(_table(["Run", ""], [list(fact) for fact in facts.items()]))
+        blocks.append(markdown_table(["GPU", *gpu_figures(record.gpus[0])], rows))
+    blocks.append(markdown_table(["Run", ""], [list(fact) for fact in facts.items()]))
     return "\n" + "\n\n".join(blocks) + "\n"
 
 
-def _table(headings: list[str], rows: list[list[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *([_literal(cell) for cell in row] for row in rows)]
+def markdown_table(headings: list[str], rows: list[list[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *([markdown_text(cell) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _literal(text: str) -> str:
+def markdown_text(text: str) -> str:
     """Markdown that shows `text` and means nothing else."""
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text[:MAX_CELL_CHARACTERS].split()))

@@ -37,6 +37,9 @@ class Kind(Struct, frozen=True, eq=False):
 class Percent(Struct, frozen=True):
     value: float
 
+    def __str__(self) -> str:
+        return f"{self.value:.9f}".rstrip("0").rstrip(".") + "%"
+
 
 def suggest(word: str, known: Iterable[str]) -> str:
     import difflib
@@ -132,7 +135,7 @@ def size(smallest_bare: int, *, percent: bool = False) -> Kind:
         return mib
 
     def write(value: int | Percent) -> str:
-        return f"{value.value:.9f}".rstrip("0").rstrip(".") + "%" if isinstance(value, Percent) else f"{value}MiB"
+        return str(value) if isinstance(value, Percent) else f"{value}MiB"
 
     return Kind(
         "a size such as 3GiB or 512MiB" + (", or a percentage such as 25%" if percent else ""), read, int | str, write

@@ -1,15 +1,17 @@
 """Every key of the spec: its type once read, its kind of value, its help and its default."""
 
 import re
+from operator import attrgetter
 from typing import Annotated
 
 from msgspec import field
 
-from tflaunch.spec.checkpoint import FOLDER, Checkpoint
+from tflaunch.spec.checkpoint import Checkpoint
 from tflaunch.spec.deploy import Deploy
 from tflaunch.spec.document import Node
 from tflaunch.spec.gpu_kinds import CAPABILITY, DEVICE_IDS, EXCLUDED_IDS, GPUS_SHORT_FORM, NAMES, expand_gpus
 from tflaunch.spec.kinds import BOOLEAN, DURATION, PATH, Kind, Percent, Refused, choice, integer, pattern, size, text_of
+from tflaunch.spec.report import Report
 from tflaunch.spec.section import Section, ShortForm
 from tflaunch.spec.sweep import Sweep
 
@@ -105,11 +107,6 @@ class Runtime(Section, frozen=True):
     cache: Annotated[str | None, PATH, "A folder that keeps compiled kernels between runs."] = None
 
 
-class Report(Section, frozen=True):
-    dir: Annotated[str | None, FOLDER, "Where run.json and report.html are written."] = None
-    expect: Annotated[str | None, PATH, "A run.json whose GPUs and versions this machine must match."] = None
-
-
 class Spec(Section, frozen=True):
     version: Annotated[int, integer(1, 1), "The version of the spec's format."] = 1
     gpus: Annotated[Gpus | None, Gpus, "Which GPUs the job gets; by default, all of them."] = None
@@ -122,3 +119,8 @@ class Spec(Section, frozen=True):
     sweep: Annotated[Sweep, Sweep, "Trials for `sweep`, `render k8s` and `render slurm`."] = Sweep()
     env: Annotated[dict[str, str], VARIABLES, "Environment variables for the job."] = field(default_factory=dict)
     deploy: Annotated[Deploy, Deploy, "How the job runs in a container or on a cluster."] = Deploy()
+
+    def path(self, key: str) -> str | None:
+        """The value of a key such as report.dir."""
+        path: str | None = attrgetter(key)(self)
+        return path

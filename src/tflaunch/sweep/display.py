@@ -129,7 +129,7 @@ class Display:
             trial.gpus,
             "waiting" if trial.since is None else duration(round(time.monotonic() - trial.since)),
             epoch_of(latest.epoch, latest.epochs),
-            "" if latest.loss is None else number(latest.loss),
+            "" if latest.loss_or_nan is None else number(latest.loss_or_nan),
         ]
 
     def _say(self, text: str, *, always: bool = False) -> None:

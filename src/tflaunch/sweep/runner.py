@@ -18,7 +18,7 @@ from tflaunch.jobs.stopping import Processes, Stop
 from tflaunch.launch.supervise.signals import END_SIGNALS
 from tflaunch.launch.target import Target
 from tflaunch.protocol.messages import counted
-from tflaunch.report.progress import read_latest
+from tflaunch.report.progress import read_diverged, read_latest
 from tflaunch.report.results import State
 from tflaunch.reuse.fingerprint import Log
 from tflaunch.spec.load import LoadedSpec
@@ -137,9 +137,9 @@ class Runner:
         note_variables(self._folder.of(trial.number), self._folder.environ_of(trial.number))
         before = self._folder.results[trial.number]
         seconds = round(before.seconds + time.monotonic() - trial.since, 2)
-        latest = read_latest(trial.entry.progress)
+        latest, diverged = read_latest(trial.entry.progress), bool(read_diverged(trial.entry.progress))
         ended = replace(before, state=state, status=status, seconds=seconds)
-        self._folder.save(replace(ended, epoch=latest.epoch, metrics=latest.metrics))
+        self._folder.save(replace(ended, epoch=latest.epoch, metrics=latest.metrics, diverged=diverged))
         self._display.ended(trial)
 
     def _stop(self, number: int) -> None:

@@ -41,7 +41,8 @@ def for_trial(loaded: LoadedSpec, target: Target, trial: Trial) -> tuple[LoadedS
         sweep=Sweep(),
         env={name: trial.fill(value) for name, value in spec.env.items()},
         checkpoint=replace(spec.checkpoint, dir=within(spec.checkpoint.dir, trial)),
-        report=replace(spec.report, dir=within(spec.report.dir, trial)),
+        # Trials are meant to differ.
+        report=replace(spec.report, dir=within(spec.report.dir, trial), baseline=None),
     )
     return replace(loaded, spec=spec, trial=trial), replace(target, arguments=tuple(map(trial.fill, target.arguments)))
 

@@ -36,6 +36,11 @@ def policy_targets(package: str) -> tuple[Target, Target, Target]:
     )
 
 
+def forget_global_seeds(package: str) -> None:
+    """Undo `keras.utils.set_random_seed`."""
+    _private(package, "backend:_SEED_GENERATOR").get().generator = None
+
+
 class Names:
     def __init__(self, package: str) -> None:
         private = functools.partial(_private, package)

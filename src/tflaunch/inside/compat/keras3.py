@@ -29,6 +29,7 @@ DTYPE_POLICY = Target("keras:config.dtype_policy", parameters="")
 SET_BACKEND = Target("keras:config.set_backend", parameters="backend")
 GET_GLOBAL = Target("keras.src.backend.common.global_state:get_global_attribute", parameters="name")
 GLOBAL_SEEDS = Target("keras.src.random.seed_generator:global_seed_generator", parameters="")
+SUPPORTS_JIT = Target("keras.src.trainers.trainer:model_supports_jit", parameters="model")
 VARIABLE = Target("keras.src.backend:Variable")
 FLATTEN_LAYERS = Target("keras:Model._flatten_layers", parameters="self")
 SET_MONITOR_OP = Target("keras:callbacks.EarlyStopping._set_monitor_op", parameters="self")
@@ -62,6 +63,11 @@ FOR_REPLICAS = (
     ),
     Target("keras.src.trainers.compile_utils:CompileLoss._flat_losses", on_instances=True, since=(3, 7)),
 )
+
+
+def forget_global_seeds() -> None:
+    """The next unseeded random operation makes a new generator, from Python's."""
+    SET_GLOBAL.get()("global_seed_generator", None)
 
 
 def sums_gradients_in_a_scope() -> bool:

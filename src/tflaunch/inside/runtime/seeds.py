@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from types import ModuleType
 
 from tflaunch.inside.job import Job
 from tflaunch.inside.watch.process import Process
+from tflaunch.releases import release_of
 
 GENERATORS = ("random", "numpy.random")
 
@@ -54,6 +56,22 @@ def install(job: Job) -> None:
         job.imports.after("numpy.random", _seed_new_generators, shared)
     for name in GENERATORS if fixed.value is not None or shared.in_use else ():
         job.imports.after(name, _seed, job)
+
+
+def start_over(job: Job, seed: int) -> None:
+    """Put every generator as it would be in a new process with this `runtime.seed`."""
+    from tflaunch.inside.compat import keras2, keras3
+
+    job.state(FixedSeed).value = seed
+    for name in filter(sys.modules.get, GENERATORS):
+        sys.modules[name].seed(seed)
+    if "tensorflow" in sys.modules:
+        sys.modules["tensorflow"].random.set_seed(seed)
+    for package in filter(sys.modules.get, ("keras", "tf_keras")):
+        if release_of(getattr(sys.modules[package], "__version__", "2")) < (3,):
+            keras2.forget_global_seeds(package)
+        else:
+            keras3.forget_global_seeds()
 
 
 def _seed_new_generators(shared: SharedSeed, numpy_random: ModuleType) -> None:

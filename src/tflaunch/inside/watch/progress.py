@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 from tflaunch.inside.compat.callbacks import FETCHES, event
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
+from tflaunch.inside.watch import memory
+from tflaunch.inside.watch.pace import Pace
 from tflaunch.protocol.messages import debug
-from tflaunch.protocol.progress import FITS, LATEST, MAX_FITS_BYTES
+from tflaunch.protocol.progress import DIVERGED, FITS, LATEST, MAX_FITS_BYTES
 
 # Reading a step's loss waits for the GPU, so it is rare.
 LOSS_EVERY_S = 2.0
@@ -42,9 +44,11 @@ class Reading(NamedTuple):
 
 
 class _Fit:
-    def __init__(self, folder: str, callbacks: Any, history_class: type) -> None:
+    def __init__(self, job: Job, folder: str, callbacks: Any, history_class: type) -> None:
         self.id = os.urandom(4).hex()
-        self._folder = folder
+        self._job, self._folder = job, folder
+        self._pace = Pace()
+        self._loss_is_finite = True
         self._params = getattr(callbacks, "params", None) or {}
         # Weak, as History leads to the model, whose memory the script may want back.
         histories = [weakref.ref(each) for each in callbacks.callbacks if isinstance(each, history_class)]
@@ -54,7 +58,8 @@ class _Fit:
         self._next_loss_at = 0.0
         self.fetches, self.fetching_s = 0, 0.0
         self.begin_epoch(0)
-        _append(folder, self.id, model=str(getattr(getattr(callbacks, "model", None), "name", "")))
+        self._model = str(getattr(getattr(callbacks, "model", None), "name", ""))
+        _append(folder, self.id, model=self._model, test=job.test)
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = int(epoch) + 1
@@ -67,11 +72,13 @@ class _Fit:
 
     def end_step(self, step: int, logs: Mapping[str, Any] | None) -> None:
         now = time.monotonic()
+        if self._readings:
+            self._pace.add(int(step) - self._readings[-1].step, now - self._readings[-1].seconds)
         self._readings.append(Reading(int(step), now, self.fetches, self.fetching_s))
         del self._readings[1:-2]
         if now >= self._next_loss_at:
             self._next_loss_at = now + LOSS_EVERY_S
-            self._write_latest(_numbers({"loss": (logs or {}).get("loss")}).get("loss"))
+            self._write_latest(_numbers({"loss": (logs or {}).get("loss")}))
 
     def history(self) -> dict[str, list[Any]]:
         return dict(getattr(self._history(), "history", {}))
@@ -83,11 +90,13 @@ class _Fit:
         _append(
             self._folder, self.id, epoch={"epoch": self._epoch, "metrics": self._metrics, **speed_of(self._readings)}
         )
-        self._write_latest(self._metrics.get("loss"))
+        self._write_latest(self._metrics)
 
     def end(self) -> None:
         if not self._has_begun:
             self._note_restored(None)
+        peaks = [round(held.peak / memory.MIB, 1) for held in memory.held().values()]
+        _append(self._folder, self.id, end={**self._pace.summary(), "peak_mib": max(peaks, default=None)})
 
     def _note_restored(self, step: int | None) -> None:
         """What History holds before the first step came from a checkpoint. `step` is None if no step was left."""
@@ -110,11 +119,23 @@ class _Fit:
         if epochs:
             self._epoch = done if step is None else self._epoch
             self._metrics = _numbers({name: values[-1] for name, values in history.history.items() if values})
-            self._write_latest(self._metrics.get("loss"))
+            self._write_latest(self._metrics)
 
-    def _write_latest(self, loss: float | None) -> None:
+    def _say_diverged(self) -> None:
+        step = f"by step {self._readings[-1].step + 1} of" if self._readings else "in"
+        text = f"the loss of {self._model} became NaN or infinite {step} epoch {self._epoch}"
+        text += f", in {self._job.test}" if self._job.test else ""
+        self._job.notice(f"warning: {text}")
+        with contextlib.suppress(FileExistsError), open(os.path.join(self._folder, DIVERGED), "x") as file:
+            file.write(text)
+
+    def _write_latest(self, logs: Mapping[str, float | None]) -> None:
+        was_finite, self._loss_is_finite = self._loss_is_finite, logs.get("loss", 0) is not None
+        if was_finite and not self._loss_is_finite:
+            self._say_diverged()
+        loss = {"loss": logs["loss"]} if "loss" in logs else {}
         epochs = int(self._params.get("epochs") or 0) or None
-        line = json.dumps({"epoch": self._epoch, "epochs": epochs, "loss": loss, "metrics": self._metrics})
+        line = json.dumps({"epoch": self._epoch, "epochs": epochs, **loss, "metrics": self._metrics})
         # Written over the old line, as replacing a file makes some file systems wait for the disk.
         with open(os.open(os.path.join(self._folder, LATEST), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
             file.write(f"{line}\n")
@@ -164,7 +185,7 @@ def _begin(package: str, job: Job, deliver: Callable[..., object], callbacks: ob
     with _never_failing():
         assert job.plan.progress_dir
         history_class = sys.modules[package].callbacks.History
-        job.state(_Fits).by_callbacks[callbacks] = _Fit(job.plan.progress_dir, callbacks, history_class)
+        job.state(_Fits).by_callbacks[callbacks] = _Fit(job, job.plan.progress_dir, callbacks, history_class)
     return deliver(callbacks, logs)
 
 

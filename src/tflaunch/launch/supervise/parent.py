@@ -23,6 +23,7 @@ from tflaunch.plan.cluster import Cluster, cluster_of
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.messages import debug
+from tflaunch.report.comparison.baseline import conclude, read_baseline
 from tflaunch.report.recorder import Recorder
 from tflaunch.spec.load import LoadedSpec
 
@@ -42,6 +43,7 @@ def run_as_parent(
     """`versions` are those of the job's Python, or None if that is not known before it starts."""
     spec, plan, first = loaded.spec, grant.plan, handoffs[0]
     rank = plan.cluster.rank if plan.cluster else 0
+    baseline = read_baseline(loaded, os.environ)
     own.fill_closed_streams()
     with contextlib.ExitStack() as stack:
         checkpoints = None
@@ -69,7 +71,15 @@ def run_as_parent(
         if spec.report.dir:
             reports = expand_path(os.path.join(spec.report.dir, f"worker-{rank}" if rank else ""))
             recorder = Recorder(
-                reports, loaded, plan, grant.host, target.command, environments[0], versions, versions_log
+                reports,
+                loaded,
+                plan,
+                grant.host,
+                target.command,
+                environments[0],
+                versions,
+                versions_log,
+                None if rank else baseline,
             )
         command = target.command
         if containers:
@@ -82,16 +92,18 @@ def run_as_parent(
         code = supervisor.wait()
         if not supervisor.finish_output(to_pipes=False):
             code = code or 1
-        if recorder:
-            recorder.finish(shell_status(code), job_is_child=not containers)
         # A script that catches SIGTERM or SIGUSR1 and exits 0 may have been stopped, not finished.
         finished = code == 0 and not signals.told_or_warned
+        if recorder:
+            recorder.finish(shell_status(code), job_is_child=not containers, has_succeeded=finished)
         debug(f"the job {'has finished' if finished else 'was stopped or has failed'}, status {shell_status(code)}")
         if checkpoints and rank == 0 and finished:
             debug(f"removing this run's checkpoints from {folder}")
             checkpoints.clear(run.number)
     supervisor.finish_output(to_pipes=True)
     own.current.end(shell_status(code), stopped=bool(signals.told_to_end or (code == 0 and not finished)))
+    if recorder and spec.report.baseline and code == 0 and rank == 0:
+        conclude(loaded, recorder.comparison, os.environ, quiet=first.quiet)
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):
         take_default_action(-code)
     return shell_status(code)

@@ -21,6 +21,7 @@ from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.project import APP, find_project
 from tflaunch.render.workload import KEPT_FOLDERS, Workload
 from tflaunch.spec.deploy_kinds import HOST_VARIABLE, Volume
+from tflaunch.spec.report import RECORDS
 
 # A folder of the host mounted at one of these would hide what the image needs to start.
 SYSTEM_FOLDERS = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/opt/venv", "/proc", "/sys", "/usr", "/usr/local")
@@ -53,17 +54,17 @@ def resolve_path(job: Workload, written: str) -> str:
 
 
 def resolve_spec_paths(job: Workload) -> None:
-    for key in (*KEPT_FOLDERS, "report.expect"):
+    for key in (*KEPT_FOLDERS, *RECORDS):
         section, name = key.split(".")
-        if written := getattr(getattr(job.spec, section), name):
+        if written := job.spec.path(key):
             job.change(section, **{name: resolve_path(job, written)})
 
 
 def move_off_volumes(job: Workload) -> None:
     """Name the paths that the launcher itself uses as this machine does, where the spec gives a volume's path."""
-    for key in ("checkpoint.dir", "report.dir", "report.expect"):
+    for key in ("checkpoint.dir", "report.dir", *RECORDS):
         section, name = key.split(".")
-        path = Path(getattr(getattr(job.spec, section), name) or "")
+        path = Path(job.spec.path(key) or "")
         if holders := [volume for volume in volumes_of(job) if path.is_relative_to(volume.path)]:
             volume = max(holders, key=lambda volume: len(volume.path))
             if volume.volume:
@@ -81,7 +82,7 @@ def mounts_for(job: Workload, target: Target, trace: str | None) -> list[Mount]:
     script = target.script if target.script and target.script.exists() else None
     code = (os.path.abspath(script.parent), script.parent.resolve(), script.resolve().parent) if script else ()
     written = [Path(f) for f in (spec.checkpoint.dir, spec.report.dir, spec.runtime.cache, trace) if f]
-    read = [Path(p) for p in (*code, spec.report.expect) if p]
+    read = [Path(p) for p in (*code, *map(spec.path, RECORDS)) if p]
     mounts: dict[str, Mount] = {}
     for path in (here, *written, *read):
         if any(path.is_relative_to(covered) for covered in (*mounts, *(v.path for v in volumes))):

@@ -8,7 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2]
-INSIDE_CODE = ("__init__.py", "releases.py", "protocol/*.py", "cuda/*.py", "reuse/*.py", "inside/**/*.py")
+INSIDE_CODE = (
+    "__init__.py",
+    "releases.py",
+    "protocol/*.py",
+    "cuda/*.py",
+    "reuse/*.py",
+    "inside/**/*.py",
+    "testing/*.py",
+)
 ROOT = "/.tflaunch"
 # The entrypoint's only argument. One plain word survives `exec $@`, `bash -c` and `conda run` alike.
 START_SCRIPT = f"{ROOT}/start"

@@ -32,6 +32,7 @@ from tflaunch.render.documents import Document
 from tflaunch.render.workload import KEPT_FOLDERS
 from tflaunch.scaffold.image_files import ImageFiles
 from tflaunch.spec.deploy_kinds import is_in_a_registry
+from tflaunch.spec.report import RECORDS
 
 
 class Parcel(NamedTuple):
@@ -61,13 +62,13 @@ def prepare(request: Request, stack: contextlib.ExitStack) -> Parcel:
 
 def _files(request: Request, project: ImageFiles) -> list[Path]:
     spec, script = request.loaded.spec, script_of(request)
-    own = (getattr(getattr(spec, section), key) for section, key in (each.split(".") for each in KEPT_FOLDERS))
+    own = map(spec.path, KEPT_FOLDERS)
     paths = files_to_send(project.folder, rules_of(project, [each.partition("${")[0] for each in own if each]))
     if script and not script.is_absolute() and Path(os.path.normpath(script)) not in paths:
         where = " or ".join(ignore_files(project)) or "the rule against hidden files"
         raise SpecError(f"{script} is left out by {where}", f"add the line `!{script}` there")
     # The job compares the Dockerfile with its image's, and finds its project by VENDORED.
-    more = [project.dockerfile, VENDORED, *filter(None, [spec.report.expect])]
+    more = [project.dockerfile, VENDORED, *filter(None, map(spec.path, RECORDS))]
     return [*paths, *(Path(name) for name in more if is_inside(name) and os.path.exists(name))]
 
 

@@ -14,6 +14,7 @@ from tflaunch.protocol.project import APP
 from tflaunch.render.shell import VARIABLE, path_word, quoted
 from tflaunch.render.workload import KEPT_FOLDERS, OUTPUTS, Workload
 from tflaunch.spec.deploy_kinds import Volume
+from tflaunch.spec.report import RECORDS
 
 HIDE_THE_ENVIRONMENT = "{APPTAINER,SINGULARITY}_{CLEANENV,CONTAINALL,COMPAT}"
 # A folder's path in the container is known only once its variables are. realpath -s follows no link.
@@ -69,17 +70,16 @@ def _binds(job: Workload, volumes: list[Volume]) -> list[str]:
 
 
 def _folders_to_share(job: Workload, volumes: list[Volume]) -> Iterator[str]:
-    for key in (*KEPT_FOLDERS, "report.expect"):
-        section, name = key.split(".")
-        if not (path := getattr(getattr(job.spec, section), name)):
+    for key in (*KEPT_FOLDERS, *RECORDS):
+        if not (path := job.spec.path(key)):
             continue
-        has_variables = name == "dir"
+        has_variables = key.endswith(".dir")
         folder = _known_at_the_start(job, path) if has_variables else path
         holders = [volume for volume in volumes if _in(folder, volume.path)]
         if folder.startswith(("~", "${")) or not (holders or _in(folder, APP)):
-            folder = posixpath.dirname(folder) if name == "expect" else folder
+            folder = posixpath.dirname(folder) if key in RECORDS else folder
             yield path_word(_bindable(job, key, folder), variables=has_variables)
-        elif name != "expect" and holders and max(holders, key=lambda volume: len(volume.path)).read_only:
+        elif key not in RECORDS and holders and max(holders, key=lambda volume: len(volume.path)).read_only:
             raise job.refusal(key, f"{path} is on a read-only volume", "use another folder")
 
 

@@ -12,6 +12,7 @@ from tflaunch.protocol.project import APP
 from tflaunch.render.shell import VARIABLE
 from tflaunch.render.workload import Workload
 from tflaunch.spec.checkpoint import BARE_VARIABLE
+from tflaunch.spec.report import RECORDS
 
 NODE_LOCAL = re.compile(r"(/tmp|/var/tmp|/dev/shm|/lscratch|\$\{(SLURM_)?TMPDIR(:-[^}]*)?\})(/|$)")
 # These differ in the next start, or may.
@@ -76,5 +77,5 @@ def _taken_as_written(job: Workload) -> Iterator[tuple[str, str, str]]:
         yield f"env.{name}", value, "write the value itself, or export the variable before sbatch"
     for option in job.deploy.slurm.options:
         yield "deploy.slurm.options", option, "write the value itself, or %j for the job's number in a log's name"
-    for key, path in (("runtime.cache", spec.runtime.cache), ("report.expect", spec.report.expect)):
-        yield key, (path or "").removeprefix("~"), "write the path itself"
+    for key in ("runtime.cache", *RECORDS):
+        yield key, (spec.path(key) or "").removeprefix("~"), "write the path itself"

@@ -1,0 +1,56 @@
+"""Saying which key of the spec an error of TensorFlow's comes from. The error and the status stay the script's."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable
+
+from tflaunch.inside.compat import keras3
+from tflaunch.inside.job import Job
+from tflaunch.inside.patches import Feature, Patch
+
+TURN_OFF = "set `runtime.deterministic: false`"
+# How TensorFlow names the operation: run eagerly, and as a node of a graph.
+OPERATION = re.compile(r"\[Op:(?!__)(\w+)\]|\{\{node ([^}\s]+)\}\}|Detected at node '?([^\s']+)")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if not (tf := sys.modules.get("tensorflow")):
+        return False
+    # A copy to the GPU that finds no room has an error of its own.
+    is_copy = isinstance(error, tf.errors.InternalError) and "Dst tensor is not initialized" in error.message
+    return is_copy or isinstance(error, tf.errors.ResourceExhaustedError)
+
+
+def explanation(job: Job, error: BaseException) -> str | None:
+    tf = sys.modules.get("tensorflow")
+    is_unimplemented = tf and isinstance(error, tf.errors.UnimplementedError)
+    if not (job.plan.deterministic and is_unimplemented and re.search("(?i)determinis", str(error))):
+        return None
+    named = OPERATION.search(str(error))
+    operation = next(filter(None, named.groups())) if named else "the operation above"
+    return f"{operation} has no deterministic kernel on a GPU\n  fix: {TURN_OFF}; runs will then differ slightly"
+
+
+def explain_uncaught(job: Job) -> None:
+    """For `atexit`, so that it comes after the traceback, whichever hook has printed that."""
+    if (error := getattr(sys, "last_value", None)) and (text := explanation(job, error)):
+        job.notice(text)
+
+
+def _supports_jit(job: Job, supports: Callable[[object], bool], model: object) -> bool:
+    if not (supported := supports(model)):
+        job.notice(
+            f"Keras does not compile the model with XLA while kernels are deterministic; for XLA's speed, {TURN_OFF}",
+            warning=False,
+        )
+    return supported
+
+
+WITHOUT_XLA = Feature(
+    "the notice that Keras leaves XLA off",
+    lambda plan: plan.deterministic,
+    (Patch(keras3.SUPPORTS_JIT, _supports_jit),),
+    required=lambda plan: False,
+)

@@ -1,0 +1,114 @@
+"""Each figure of two runs, and whether the second is worse than the tolerance allows."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from tflaunch.report.comparison import speed
+from tflaunch.report.comparison.direction import direction_of
+from tflaunch.report.comparison.fits import final_metrics, paired
+from tflaunch.report.comparison.model import Figure, Verdict
+from tflaunch.report.model import FitRecord, RunRecord
+from tflaunch.spec.kinds import Percent
+from tflaunch.spec.report import Tolerance
+
+# Smaller changes are rounding, or the allocator's granularity.
+LEAST_METRIC_CHANGE = 1e-6
+LEAST_MEMORY_CHANGE_MIB = 32
+RUN = "the run"
+
+
+def figures_of(old: RunRecord, new: RunRecord, tolerance: Tolerance) -> Iterator[Figure]:
+    unlike = _other_hardware(old, new)
+    for title, before, after in paired(old, new):
+        if not (before and after):
+            note = "not in the new run" if before else "not in the baseline"
+            yield Figure(title, "fit", "fit", None, None, "missing" if before else "shown", note)
+        if after:
+            yield from _metrics(title, before, after, tolerance)
+        if before and after:
+            yield _speed(title, before, after, tolerance.speed, unlike)
+            yield Figure(title, "waiting for input", "input wait", before.input_wait, after.input_wait, "shown")
+            yield Figure(title, "epochs", "count", before.last_epoch, after.last_epoch, "shown")
+            if not after.test:  # There, the peak so far depends on the tests before it.
+                yield _memory(title, "peak GPU memory", before.peak_mib, after.peak_mib, tolerance.memory, unlike)
+    peaks = {test.name: test.peak_mib for test in old.tests}
+    for test in new.tests:
+        yield _memory(test.name, "peak GPU memory", peaks.get(test.name), test.peak_mib, tolerance.memory, unlike)
+    yield from _whole_run(old, new, tolerance.memory, unlike)
+
+
+def _other_hardware(old: RunRecord, new: RunRecord) -> str:
+    if {gpu.name for gpu in old.gpus} != {gpu.name for gpu in new.gpus}:
+        return "another model of GPU"
+    return "another model of CPU" if not new.gpus and old.cpu and new.cpu and old.cpu != new.cpu else ""
+
+
+def _metrics(title: str, before: FitRecord | None, after: FitRecord, tolerance: Tolerance) -> Iterator[Figure]:
+    olds, news = final_metrics(before) if before else {}, final_metrics(after)
+    for name in sorted(olds | news, key=lambda name: name.removeprefix("val_") != "loss"):
+        old, new = olds.get(name), news.get(name)
+        # A test that passes may have made a NaN on purpose.
+        is_meant = after.test and old is not None and new is not None and math.isnan(old) and math.isnan(new)
+        yield Figure(title, name, "metric", old, new, "shown" if is_meant else judge_metric(name, old, new, tolerance))
+
+
+def judge_metric(name: str, old: float | None, new: float | None, tolerance: Tolerance) -> Verdict:
+    direction = direction_of(name, tolerance)
+    if direction == "ignore":
+        return "shown"
+    if new is None or math.isnan(new):
+        return "missing" if new is None else "not finite"
+    if old is None or math.isnan(old) or not isinstance(tolerance.metrics, Percent):
+        return "shown"
+    allowed = max(abs(old) * tolerance.metrics.value / 100, LEAST_METRIC_CHANGE)
+    verdict = _verdict(old - new if direction == "higher" else new - old, allowed)
+    return verdict if direction or verdict == "within" else "unclear"
+
+
+def _speed(title: str, before: FitRecord, after: FitRecord, tolerance: Percent | str, unlike: str) -> Figure:
+    olds, news = speed.speeds_of(before), speed.speeds_of(after)
+    old, new = (statistics.median(each) if each else None for each in (olds, news))
+    reason = unlike or ("too short to time" if not (old and new) or speed.is_too_short(after) else "")
+    if reason or not (old and new and isinstance(tolerance, Percent)):
+        return Figure(title, "steps a second", "speed", old, new, "shown", reason)
+    allowed = tolerance.value / 100 + speed.room_for_noise(olds, news)
+    return Figure(title, "steps a second", "speed", old, new, _verdict(old - new, old * allowed))
+
+
+def _memory(
+    subject: str, name: str, old: float | None, new: float | None, tolerance: Percent | str, why_not: str
+) -> Figure:
+    if why_not or old is None or new is None or not isinstance(tolerance, Percent):
+        return Figure(subject, name, "memory", old, new, "shown", why_not)
+    allowed = max(old * tolerance.value / 100, LEAST_MEMORY_CHANGE_MIB)
+    return Figure(subject, name, "memory", old, new, _verdict(new - old, allowed))
+
+
+def _whole_run(old: RunRecord, new: RunRecord, tolerance: Percent | str, unlike: str) -> Iterator[Figure]:
+    both = (old, new)
+    why_not = unlike or ("depends on the tests' order" if any(each.has_tests for each in both) else "")
+    if not all(each.fits and each.fits[-1].peak_mib is not None for each in both):
+        coarse = "" if all(map(_had_gpus_alone, both)) else "other jobs may count"
+    else:
+        coarse = "the allocator grows in large steps"
+    before, after = (_highest([gpu.peak_memory_mib for gpu in each.gpus]) for each in both)
+    yield _memory(RUN, "GPU memory taken", before, after, tolerance, why_not or coarse)
+    yield _memory(RUN, "peak host memory", old.peak_host_memory_mib, new.peak_host_memory_mib, tolerance, why_not)
+    yield Figure(RUN, "seconds", "count", old.seconds, new.seconds, "shown")
+
+
+def _had_gpus_alone(record: RunRecord) -> bool:
+    gpus = record.spec.get("gpus")
+    is_exclusive = isinstance(gpus, dict) and gpus.get("exclusive")
+    return bool(is_exclusive) or all(gpu.peak_measured_by == "process" for gpu in record.gpus)
+
+
+def _highest(peaks: Sequence[int | None]) -> int | None:
+    return max((peak for peak in peaks if peak is not None), default=None)
+
+
+def _verdict(worsening: float, allowed: float) -> Verdict:
+    return "worse" if worsening > allowed else "better" if -worsening > allowed else "within"

@@ -1,0 +1,139 @@
+"""Running some of the tests in another pytest, whose reports become this one's."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+ERRAND_VARIABLE = "TFLAUNCH_TEST_ERRAND"
+SHOWN_OUTPUT_BYTES = 6000
+
+
+class Errand:
+    """The other pytest's side: it runs the tests marked `gpus(count)` that are not `done`, and reports to `pipe`."""
+
+    def __init__(self, count: int, done: list[str], pipe: int) -> None:
+        self._count, self._done = count, set(done)
+        os.set_inheritable(pipe, False)
+        self._pipe = pipe
+
+    def includes(self, test: str, count: int | None) -> bool:
+        return count == self._count and test not in self._done
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def pytest_runtest_logstart(self, nodeid: str, location: object) -> None:
+        self._send("start", {"nodeid": nodeid, "location": location})
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._send("report", self._config.hook.pytest_report_to_serializable(config=self._config, report=report))
+
+    def pytest_runtest_logfinish(self, nodeid: str, location: object) -> None:
+        self._send("finish", {"nodeid": nodeid, "location": location})
+
+    def pytest_warning_recorded(self, warning_message: Any, when: str, nodeid: str) -> None:
+        if when == "runtest":  # The main process has given the others itself.
+            text = f"{warning_message.category.__name__}: {warning_message.message}"
+            self._send("warning", [nodeid, text, warning_message.filename, warning_message.lineno])
+
+    def _send(self, kind: str, content: object) -> None:
+        with open(self._pipe, "w", closefd=False) as pipe:
+            print(json.dumps([kind, content], default=str), file=pipe)
+
+
+def take_errand() -> Errand | None:
+    path = os.environ.pop(ERRAND_VARIABLE, None)
+    return Errand(**json.loads(Path(path).read_text())) if path else None
+
+
+def run(session: pytest.Session, count: int, tests: Sequence[str], variables: Mapping[str, str]) -> None:
+    """A test that ends its process fails, and another process takes the rest. No test is left without a report."""
+    done: list[str] = []
+    while (left := [test for test in tests if test not in done]) and not (session.shouldfail or session.shouldstop):
+        with tempfile.TemporaryDirectory(prefix="tflaunch-tests-") as folder:
+            unfinished = _relay(session, Path(folder), {"count": count, "done": done}, done, variables)
+            output = Path(folder, "output").read_bytes()[-SHOWN_OUTPUT_BYTES:].decode(errors="replace")
+        if session.shouldfail or session.shouldstop:
+            return
+        cause = "ended during this test" if unfinished else "did not run this test"
+        for test in [unfinished] if unfinished else [test for test in left if test not in done]:
+            _fail(session.config, test, f"the pytest for the tests marked gpus({count}) {cause}:\n{output}")
+            done.append(test)
+
+
+def _relay(
+    session: pytest.Session, folder: Path, errand: dict[str, object], done: list[str], variables: Mapping[str, str]
+) -> str | None:
+    """Adds to `done`. Returns the test that began and did not finish."""
+    config, running = session.config, None
+    for kind, content in _events(config, folder, errand, variables):
+        if kind == "report":
+            report = config.hook.pytest_report_from_serializable(config=config, data=content)
+            # JSON has made lists of the tuples that pytest counts on.
+            report.location = tuple(report.location)
+            report.longrepr = tuple(report.longrepr) if isinstance(report.longrepr, list) else report.longrepr
+            config.hook.pytest_runtest_logreport(report=report)
+        elif kind == "warning":
+            _warn(config, *content)
+        elif kind == "start":
+            running = content["nodeid"]
+            config.hook.pytest_runtest_logstart(nodeid=running, location=tuple(content["location"]))
+        else:
+            running = None
+            done.append(content["nodeid"])
+            config.hook.pytest_runtest_logfinish(nodeid=content["nodeid"], location=tuple(content["location"]))
+    return running
+
+
+def _events(
+    config: pytest.Config, folder: Path, errand: dict[str, object], variables: Mapping[str, str]
+) -> Iterator[tuple[str, Any]]:
+    reader, writer = os.pipe()
+    (folder / "errand").write_text(json.dumps({**errand, "pipe": writer}))
+    environ = {**os.environ, **variables, ERRAND_VARIABLE: str(folder / "errand")}
+    added = ["--continue-on-collection-errors"]
+    if config.option.basetemp:  # Each pytest empties its own.
+        added += [f"--basetemp={config.option.basetemp}-gpus-{errand['count']}"]
+    if hasattr(config.option, "numprocesses"):
+        added += ["--numprocesses=0"]
+    if hasattr(config.option, "cov_append"):  # Or it would erase the coverage of the other tests.
+        added += ["--cov-append"]
+    arguments = list(config.invocation_params.args)
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    command = [sys.executable, "-m", "pytest", *arguments[:end], *added, *arguments[end:]]
+    is_interactive = config.getoption("capture") == "no" or config.getoption("usepdb") or config.getoption("trace")
+    with open(folder / "output", "wb") as log, open(reader) as pipe:
+        output = None if is_interactive else log
+        folder_of_run = config.invocation_params.dir
+        child = subprocess.Popen(
+            command, cwd=folder_of_run, env=environ, stdout=output, stderr=output, pass_fds=[writer]
+        )
+        os.close(writer)
+        try:
+            yield from (json.loads(line) for line in pipe if line.endswith("\n"))
+            child.wait()
+        finally:
+            child.terminate()
+
+
+def _warn(config: pytest.Config, test: str, text: str, filename: str, line: int) -> None:
+    message = warnings.WarningMessage(text, Warning, filename, line)
+    details = {"warning_message": message, "when": "runtest", "nodeid": test, "location": None}
+    config.hook.pytest_warning_recorded.call_historic(kwargs=details)
+
+
+def _fail(config: pytest.Config, test: str, text: str) -> None:
+    location = (test.partition("::")[0], None, test.partition("::")[2])
+    config.hook.pytest_runtest_logreport(report=pytest.TestReport(test, location, {}, "failed", text, "call"))
+    config.hook.pytest_runtest_logreport(report=pytest.TestReport(test, location, {}, "passed", None, "teardown"))
+    config.hook.pytest_runtest_logfinish(nodeid=test, location=location)
