@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, cluster, image, launch, sweep, training, workers
+from benchmarks import checkpoints, cluster, image, launch, regressions, sweep, training, workers
 
 BENCHMARKS = {
     "start": launch.start,
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "rows": workers.own_rows,
     "save": checkpoints.save,
     "reuse": checkpoints.reuse,
+    "alarms": regressions.alarms,
     "edit": cluster.edit,
     "image": lambda scratch: image.main(),
 }

@@ -4,6 +4,7 @@ import contextlib
 import ctypes.util
 import functools
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -18,6 +19,8 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 MIB = 2**20
 TIMEOUT = 240
+# Where oneDNN is on by default, TensorFlow says so before it reads its log level.
+ON_SOME_CPUS = re.compile(r"oneDNN custom operations are on|before absl::InitializeLog\(\)")
 FOREIGN_PREFIXES = (
     *("CUDA_", "NVIDIA_", "NCCL_", "TF_", "XLA_", "KERAS_", "TFLAUNCH_", "FAKEGPU_"),
     *("SLURM_", "KUBERNETES_", "JOB_COMPLETION_", "GITHUB_", "DOCKER_", "PYTEST_", "LD_LIBRARY_PATH"),

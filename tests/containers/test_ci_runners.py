@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -19,6 +21,20 @@ UPLOAD = """
 inputs: {name: {}, path: {}, if-no-files-found: {}}
 runs: {using: composite, steps: [{shell: sh, run: 'cp -r "${{ inputs.path }}" uploaded'}]}
 """
+TRAINING_TEST = """
+import time
+import keras, numpy as np
+
+def test_training():
+    x = np.random.normal(size=(60, 4))
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+    model.compile(keras.optimizers.SGD({rate}), "mse")
+    pause = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: time.sleep({pause}))
+    model.fit(x, x, batch_size=2, verbose=0, callbacks=[pause])
+    assert {holds}
+"""
+# Stands in for GitHub's command: `gh run download ID --name NAME --dir DIR`.
+GH = 'gh() { [ "$5" = train-record ] && cp uploaded/* "$7"; }'
 SHELL_FINDER = "if [ -x /bin/bash ]; then exec /bin/bash; else exec /bin/sh; fi"
 
 
@@ -43,7 +59,7 @@ def on_github(box, text, *, with_gpus=True):
         *("unshare", "--net", "act", "--workflows=gpu.yaml", "--bind", "--rm", "--pull=false", "--action-offline-mode"),
         *(f"--platform=self-hosted={GPU_IMAGE}", "--container-daemon-socket=-", "--no-cache-server"),
         *("--artifact-server-addr=127.0.0.1", "--cache-server-addr=127.0.0.1"),
-        f"--local-repository=actions/upload-artifact@v4={box.dir.parent}/upload",
+        f"--local-repository=actions/upload-artifact@v7={box.dir.parent}/upload",
         f"--env=FAKEGPU_LEDGER={box.machine.ledger}",
         env=box.engine.environ | {"HOME": str(box.root), "ACT_DISABLE_VERSION_CHECK": "1"},
         cwd=box.dir,
@@ -95,8 +111,40 @@ def test_the_guide_works_from_start_to_end(box):
     changed, _ = on_github(box, expecting)
     assert bool(changed.returncode), changed.stderr
     assert "driver: expected 570.86.15" in changed.stderr
+    guide.follow("Fail when training gets worse", box.machine)
     guide.follow("Keep the file up to date", box.machine)
     assert guide.commands == {}
+
+
+def test_a_first_run_becomes_the_baseline_and_a_slow_a_diverging_and_a_broken_commit_fail(box):
+    def pushed(rate=0.01, pause=0, holds=True):
+        box.machine.write("test_training.py", TRAINING_TEST.format(rate=rate, pause=pause, holds=holds))
+        shutil.rmtree(box.dir / "uploaded", ignore_errors=True)
+        done, kept = on_github(box, workflow)
+        return done, json.loads((kept / "run.json").read_text())["status"]
+
+    # The image has no pytest. On the simulated driver, no kernel would compute.
+    for package in ("pytest", "_pytest", "pluggy", "iniconfig"):
+        shutil.copytree(Path(pytest.__file__).parent.with_name(package), box.dir / package)
+    shutil.copy(Path(pytest.__file__).parent.with_name("py.py"), box.dir)
+    spec = {"gpus": "none", "report": {"baseline": "baseline.json", "tolerance": {"speed": "80%"}}}
+    workflow = box.render(spec, "github", "--", "-m", "pytest", "test_training.py")
+
+    first, _ = pushed()
+    assert "there is no baseline yet" in first.stdout
+    accept = first.stdout.partition("as the baseline: ")[2].splitlines()[0]
+    box.machine.run("bash", "-c", f"{GH}; {accept}", check=True)
+    green, _ = pushed()
+    assert green.returncode == 0, green.stderr
+    for commit, status, cause in (
+        ({"pause": 0.2}, 65, "steps a second went from"),
+        ({"rate": 1e9}, 65, "loss is not finite"),
+        ({"holds": False}, 1, "1 failed"),
+    ):
+        red, recorded = pushed(**commit)
+        assert red.returncode, red.stderr
+        assert recorded == status
+        assert cause in red.stdout
 
 
 @each_runner

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from os import killpg
 from pathlib import Path
 
-from tests.support import ROOT, TIMEOUT
+from tests.support import ON_SOME_CPUS, ROOT, TIMEOUT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 COMMENT_OR_BLOCK = re.compile(r"^<!-- (\w+): (.*?) -->$|^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -79,7 +79,8 @@ def matches(command, output):
         return ".+".join(map(re.escape, re.split("|".join(["…", *varying]), line))) + r"\n"
 
     expected = "".join(pattern(" ".join(line.split())) for line in command.shown)
-    return bool(re.fullmatch(expected, "".join(" ".join(line.split()) + "\n" for line in output.splitlines())))
+    lines = [line for line in output.splitlines() if not ON_SOME_CPUS.search(line)]
+    return bool(re.fullmatch(expected, "".join(" ".join(line.split()) + "\n" for line in lines)))
 
 
 def follow(walkthrough, machine):

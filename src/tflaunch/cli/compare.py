@@ -23,7 +23,7 @@ from tflaunch.spec.load import SpecOptions
 @click.option("--page", metavar="FILE", help="Write NEW's report page here, with the curves of both runs.")
 @click.argument("old")
 @click.argument("new")
-def command(options: SpecOptions, as_json: bool, page: str | None, old: str, new: str) -> None:
+def command(options: SpecOptions, as_json: bool, page: str | None, old: str, new: str) -> int:
     """Show two runs side by side, and exit with 65 if NEW is worse than report.tolerance allows.
 
     Each is a run.json, or the folder that holds one.
@@ -43,3 +43,4 @@ def command(options: SpecOptions, as_json: bool, page: str | None, old: str, new
         raise TflaunchError(f"cannot write {error.filename}: {error.strerror}") from None
     if failure := error_of(comparison, old):
         raise failure
+    return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ from tflaunch.report.summary import gpu_models, run_figures
 def differences_of(old: RunRecord, new: RunRecord) -> tuple[Difference, ...]:
     # The first releases did not list every package.
     olds, news = (_facts(each, all_packages=bool(old.packages and new.packages)) for each in (old, new))
+    if old.cpu and new.cpu:
+        olds["CPU"], news["CPU"] = old.cpu, new.cpu
     names = (name for name in olds | news if olds.get(name) != news.get(name))
     return tuple(Difference(name, olds.get(name), news.get(name)) for name in names)
 
@@ -23,9 +26,8 @@ def _facts(record: RunRecord, *, all_packages: bool) -> dict[str, str | None]:
     spec = {key: value for key, value in record.spec.items() if key != "report"}
     return {
         "commit": figures.get("Commit"),
-        "command": shlex.join([record.command[0].rpartition("/")[2], *record.command[1:]] if record.command else []),
+        "command": re.sub(r"^\S*python[\d.]* ", "", shlex.join(record.command)),
         "GPU": gpu_models(gpu.name for gpu in record.gpus),
-        "CPU": record.cpu,
         "driver": record.driver_version,
         "image": figures.get("Image"),
         **dict(_keys("spec ", spec)),

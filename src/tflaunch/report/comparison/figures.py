@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tflaunch.report.comparison import speed
 from tflaunch.report.comparison.direction import direction_of
@@ -90,24 +90,19 @@ def _memory(
 def _whole_run(old: RunRecord, new: RunRecord, tolerance: Percent | str, unlike: str) -> Iterator[Figure]:
     both = (old, new)
     why_not = unlike or ("depends on the tests' order" if any(each.has_tests for each in both) else "")
-    if not all(each.fits and each.fits[-1].peak_mib is not None for each in both):
-        coarse = "" if all(map(_had_gpus_alone, both)) else "other jobs may count"
-    else:
-        coarse = "the allocator grows in large steps"
-    before, after = (_highest([gpu.peak_memory_mib for gpu in each.gpus]) for each in both)
-    yield _memory(RUN, "GPU memory taken", before, after, tolerance, why_not or coarse)
+    # The allocator grows in large steps, so a fit's own peak is the better judge.
+    has_finer = all(each.fits and each.fits[-1].peak_mib is not None for each in both)
+    yield _memory(RUN, "GPU memory taken", _taken_mib(old), _taken_mib(new), "any" if has_finer else tolerance, why_not)
     yield _memory(RUN, "peak host memory", old.peak_host_memory_mib, new.peak_host_memory_mib, tolerance, why_not)
     yield Figure(RUN, "seconds", "count", old.seconds, new.seconds, "shown")
 
 
-def _had_gpus_alone(record: RunRecord) -> bool:
-    gpus = record.spec.get("gpus")
-    is_exclusive = isinstance(gpus, dict) and gpus.get("exclusive")
-    return bool(is_exclusive) or all(gpu.peak_measured_by == "process" for gpu in record.gpus)
-
-
-def _highest(peaks: Sequence[int | None]) -> int | None:
-    return max((peak for peak in peaks if peak is not None), default=None)
+def _taken_mib(record: RunRecord) -> int | None:
+    """The highest peak of those in which no other job can have a part."""
+    spec = record.spec.get("gpus")
+    is_exclusive = isinstance(spec, dict) and spec.get("exclusive")
+    own = [gpu for gpu in record.gpus if is_exclusive or gpu.peak_measured_by == "process"]
+    return max((gpu.peak_memory_mib for gpu in own if gpu.peak_memory_mib), default=None)
 
 
 def _verdict(worsening: float, allowed: float) -> Verdict:

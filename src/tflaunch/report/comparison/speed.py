@@ -11,7 +11,7 @@ from tflaunch.report.model import FitRecord
 # A shorter time says more about the machine than about the code.
 LEAST_STEADY_S = 0.5
 # With the default tolerance of 25%, a fit that is half as fast fails however noisy it is.
-MOST_FOR_NOISE = 0.15
+MOST_FOR_NOISE = 0.1
 
 
 def speeds_of(fit: FitRecord) -> Sequence[float]:
