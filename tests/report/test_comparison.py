@@ -71,6 +71,18 @@ def test_any_allows_every_change_but_no_nan():
     assert judged(run(fit()), run(fit(loss=None)), **anything).status == 65
 
 
+def test_a_run_that_diverged_at_any_point_fails_and_is_no_baseline():
+    assert judged(run(fit()), run(fit(), diverged="in epoch 1")).problems == ("in epoch 1",)
+    assert judged(run(fit(loss=None)), run(fit())).status == 78
+
+
+def test_a_scripts_numbered_metrics_are_told_apart():
+    old = run(fit(recall_at_10=0.5))
+    assert judged(old, run(fit(recall_at_5=0.3, recall_at_10=0.5))).status == 0
+    assert judged(old, run(fit(recall_at_5=0.5))).status == 65
+    assert judged(old, run(fit(recall_at_10=0.1)), ignore=("recall_at_10",)).status == 0
+
+
 def test_only_a_test_may_keep_a_nan_that_the_baseline_has():
     assert judged(run(fit(loss=None)), run(fit(loss=None))).status == 65
     assert judged(run(fit(loss=None, test="t")), run(fit(loss=None, test="t"))).status == 0
@@ -231,4 +243,4 @@ def test_the_command_that_accepts_a_run_suits_the_place():
     gitlab = {"TFLAUNCH_CI": "gitlab", "CI_PROJECT_ID": "3", "CI_JOB_ID": "9"}
     assert accept_command("out", "my base.json", {}) == "cp out/run.json 'my base.json'"
     assert 'gh run download 7 --name train-record --dir "$d"' in accept_command("out", "b.json", github)
-    assert accept_command("out", "b.json", gitlab) == "glab api projects/3/jobs/9/artifacts/out/run.json > b.json"
+    assert 'glab api projects/3/jobs/9/artifacts/out/run.json > "$d/' in accept_command("out", "b.json", gitlab)

@@ -31,6 +31,7 @@ model("starved").fit(batches, verbose=0)
 twice = batches.repeat(2).apply(tf.data.experimental.assert_cardinality(20))
 model("grouped", steps_per_execution=4).fit(twice, verbose=0)
 model("diverged").fit(x * np.nan, x[:, :1], verbose=0)
+model("whole").fit(x, x[:, :1], epochs=4, verbose=0)
 scoring = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(f1=epoch / 4, val_mae=7.0))
 fit = model("fed").fit(x, x[:, :1], 2, epochs=3, validation_data=(x, x[:, :1]), verbose=0, callbacks=[scoring])
 print(json.dumps(fit.history))
@@ -77,7 +78,8 @@ def check_record(cpu, wait_is_known):
     finished = cpu.tflaunch("run", "--report", "out", "fits.py")
     assert finished.returncode == 0, finished.stderr
     history, record = json.loads(finished.stdout), json.loads((cpu.dir / "out/run.json").read_text())
-    starved, grouped, diverged, fed = record["fits"]
+    starved, grouped, diverged, whole, fed = record["fits"]
+    assert whole["steady_steps"] == 3
     assert {name: [epoch["metrics"][name] for epoch in fed["epochs"]] for name in history} == history
     assert record["metrics"] == {name: values[-1] for name, values in history.items()}
     assert diverged["epochs"][0]["metrics"]["loss"] is None
@@ -92,7 +94,7 @@ def check_record(cpu, wait_is_known):
     # Older releases, and steps_per_execution, fetch batches inside the step's graph.
     assert (wait is None and not wait_is_known) or 0.2 < wait <= 1
     assert grouped["epochs"][0]["input_wait"] is None and grouped["epochs"][0]["steps_per_second"] > 0
-    assert (cpu.dir / "out/report.html").read_text().count("loss by epoch") == 4
+    assert (cpu.dir / "out/report.html").read_text().count("loss by epoch") == 5
     return finished.stderr
 
 

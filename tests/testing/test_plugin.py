@@ -133,6 +133,13 @@ def test_a_run_of_only_marked_tests_succeeds_and_stops_at_the_first_failure_if_t
     assert stopped.ret == 1
 
 
+def test_a_crash_after_the_marked_tests_have_passed_fails_the_run(four, pytester, run_tests):
+    pytester.makepyfile("import atexit, os, pytest\n@pytest.mark.gpus(2)\ndef test_it(): atexit.register(os.abort)")
+    result = run_tests(four)
+    result.assert_outcomes(passed=1, failed=1)
+    assert result.ret == 1
+
+
 def test_a_wrong_mark_fails_its_test(cpu, pytester, run_tests):
     pytester.makepyfile("import pytest\n@pytest.mark.gpus('2')\ndef test_it(): pass")
     result = run_tests(cpu)

@@ -60,6 +60,8 @@ def command(
     """
     if on and image:
         raise click.UsageError("--on builds the project's own image. Choose one of --on and --image.")
+    if baseline and trial is not None:
+        raise click.UsageError("The trials of a sweep are not compared with a baseline. Use `tflaunch compare`.")
     if target.arguments in (("-m",), ("--",)) or not (target.arguments or image or on):
         raise click.UsageError("Name what to run: train.py, -m MODULE or -- COMMAND.")
     if detach and target.arguments[:1] == ("-",):

@@ -70,11 +70,21 @@ class FitRecord(Struct, frozen=True, kw_only=True):
     resumes: tuple[Resume, ...] = ()
     # The id of the pytest test that it ran in.
     test: str | None = None
-    # Steps a second in equal stretches of the steps that followed another within their epoch.
+    # Steps a second in equal stretches of its steady steps.
     speeds: tuple[Annotated[float, Meta(gt=0)], ...] = ()
     steady_steps: int = 0
     # The most that TensorFlow had used of any one GPU by the fit's end.
     peak_mib: float | None = None
+
+    @property
+    def known_speeds(self) -> tuple[float, ...]:
+        """A fit that has not ended, or one recorded by 0.2.0, has only those of its epochs."""
+        return self.speeds or tuple(epoch.steps_per_second for epoch in self.epochs if epoch.steps_per_second)
+
+    @property
+    def final_metrics(self) -> Metrics:
+        """With validation_freq, some are from an earlier epoch than the last."""
+        return {name: value for epoch in self.epochs for name, value in epoch.metrics.items()}
 
     @property
     def last_epoch(self) -> int | None:
@@ -150,6 +160,13 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     @property
     def job_succeeded(self) -> bool:
         return self.status == 0 or bool(self.baseline_problems)
+
+    @property
+    def has_diverged(self) -> bool:
+        """Outside a test, which may make a NaN on purpose."""
+        return bool(self.diverged) or any(
+            fit.final_metrics.get("loss", 0) is None and not fit.test for fit in self.fits
+        )
 
     @property
     def has_tests(self) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from tflaunch.report.chart import chart
-from tflaunch.report.comparison.fits import metric_names, paired
+from tflaunch.report.comparison.fits import paired
 from tflaunch.report.comparison.model import Comparison
 from tflaunch.report.comparison.text import MOST_ROWS, Table, passed, tables
 from tflaunch.report.curves import Curve, figure
@@ -79,11 +79,10 @@ def _rows(table: Table) -> str:
 
 def _fit(fit: FitRecord, old: FitRecord | None, count: int, total: int) -> str:
     def curves(name: str, label: str, style: str) -> list[Curve]:
-        before = Curve(f"baseline's {label}", f"{style} baseline", old.curve(old_names.get(name, ""))) if old else None
+        before = Curve(f"baseline's {label}", f"{style} baseline", old.curve(name)) if old else None
         return [curve for curve in (before, Curve(label, style, fit.curve(name))) if curve and curve.points]
 
     marks = [resume.position for resume in fit.resumes]
-    old_names = {own: metric_names(old).get(name, "") for name, own in metric_names(fit).items()} if old else {}
     names = dict.fromkeys(name.removeprefix("val_") for epoch in fit.epochs for name in epoch.metrics)
     charts = [
         figure(f"{name} by epoch", curves(name, "training", "c0") + curves(f"val_{name}", "validation", "c1"), marks)

@@ -68,7 +68,9 @@ class Recorder:
         """Without `versions`, the record has those that the job's processes write to `versions_log`."""
         self._versions, self._versions_log = versions, versions_log
         self._baseline = baseline
-        # With the baseline, once a job that succeeded has been recorded.
+        self._has_succeeded = False
+        # Once a job that succeeded has been recorded. The comparison also needs a baseline.
+        self.record: RunRecord | None = None
         self.comparison: Comparison | None = None
         self._directory = Path(directory)
         self._environ = {**environ, **plan.env}
@@ -102,8 +104,7 @@ class Recorder:
             self._keeper.start()
 
     def finish(self, status: int, *, job_is_child: bool, has_succeeded: bool) -> None:
-        if not has_succeeded:
-            self._baseline = None
+        self._has_succeeded = has_succeeded
         if job_is_child:
             self._peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
         self._has_finished = True
@@ -218,9 +219,10 @@ class Recorder:
             write_record(self._directory, record, html_page(record, self._baseline, self.comparison))
 
     def _conclude(self, record: RunRecord) -> None:
-        if self._baseline:
+        if self._baseline and self._has_succeeded:
             self.comparison = compare(self._baseline, record, self._loaded.spec.report.tolerance)
             record = replace(record, status=self.comparison.status, baseline_problems=self.comparison.problems)
+        self.record = record if self._has_succeeded else None
         self._save(record)
         with self._never_failing("GitHub's step summary"):
             beside = as_markdown(self.comparison) if self.comparison else ""

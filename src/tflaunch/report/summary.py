@@ -81,7 +81,7 @@ def gpu_figures(gpu: GpuRecord) -> dict[str, str]:
 
 
 def fit_figures(fit: FitRecord) -> dict[str, str]:
-    speeds = [epoch.steps_per_second for epoch in fit.epochs if epoch.steps_per_second]
+    speeds = fit.known_speeds
     figures = {
         "Epochs": str(fit.last_epoch or "none finished"),
         "Steps a second": f"{statistics.median(speeds):.4g}" if speeds else "unknown",

@@ -65,8 +65,10 @@ def run(session: pytest.Session, count: int, tests: Sequence[str], variables: Ma
             output = Path(folder, "output").read_bytes()[-SHOWN_OUTPUT_BYTES:].decode(errors="replace")
         if session.shouldfail or session.shouldstop:
             return
-        cause = "ended during this test" if unfinished else "did not run this test"
-        for test in [unfinished] if unfinished else [test for test in left if test not in done]:
+        cause = "ended abruptly" if unfinished else "did not run this test"
+        # Only a crash within a test leaves hope that another process gets further.
+        not_run = [] if unfinished in left else [test for test in left if test not in done]
+        for test in [*filter(None, [unfinished]), *not_run]:
             _fail(session.config, test, f"the pytest for the tests marked gpus({count}) {cause}:\n{output}")
             done.append(test)
 
@@ -74,7 +76,7 @@ def run(session: pytest.Session, count: int, tests: Sequence[str], variables: Ma
 def _relay(
     session: pytest.Session, folder: Path, errand: dict[str, object], done: list[str], variables: Mapping[str, str]
 ) -> str | None:
-    """Adds to `done`. Returns the test that began and did not finish."""
+    """Adds to `done`. Returns the test in which the process ended abruptly, or a name for its crash outside one."""
     config, running = session.config, None
     for kind, content in _events(config, folder, errand, variables):
         if kind == "report":
@@ -83,6 +85,10 @@ def _relay(
             report.location = tuple(report.location)
             report.longrepr = tuple(report.longrepr) if isinstance(report.longrepr, list) else report.longrepr
             config.hook.pytest_runtest_logreport(report=report)
+        elif kind == "exit":
+            # Status 1 may be only that this part of the tests does not reach --cov-fail-under.
+            if content not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED):
+                running = running or f"gpus({errand['count']})::exit"
         elif kind == "warning":
             _warn(config, *content)
         elif kind == "start":
@@ -121,7 +127,7 @@ def _events(
         os.close(writer)
         try:
             yield from (json.loads(line) for line in pipe if line.endswith("\n"))
-            child.wait()
+            yield "exit", child.wait()
         finally:
             child.terminate()
 

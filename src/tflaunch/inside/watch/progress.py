@@ -55,6 +55,7 @@ class _Fit:
         self._history: Callable[[], Any] = histories[0] if histories else lambda: None
         self._metrics: dict[str, float | None] = {}
         self._has_begun = False
+        self._step_began: float | None = None
         self._next_loss_at = 0.0
         self.fetches, self.fetching_s = 0, 0.0
         self.begin_epoch(0)
@@ -67,6 +68,8 @@ class _Fit:
         self._readings: list[Reading] = []
 
     def begin_step(self, step: int) -> None:
+        # The fit's first step is traced and compiled.
+        self._step_began = time.monotonic() if self._has_begun else None
         if not self._has_begun:
             self._note_restored(int(step))
 
@@ -84,6 +87,8 @@ class _Fit:
         return dict(getattr(self._history(), "history", {}))
 
     def end_epoch(self, logs: Mapping[str, Any] | None, lengths_before: Mapping[str, int]) -> None:
+        if len(self._readings) == 1 and self._step_began:  # The whole epoch was one call.
+            self._pace.add(self._readings[0].step + 1, self._readings[0].seconds - self._step_began)
         # The script's callbacks add to a copy of the logs, which History gets last.
         added = {name: each[-1] for name, each in self.history().items() if len(each) > lengths_before.get(name, 0)}
         self._metrics = _numbers({**(logs or {}), **added})
@@ -124,8 +129,9 @@ class _Fit:
     def _say_diverged(self) -> None:
         step = f"by step {self._readings[-1].step + 1} of" if self._readings else "in"
         text = f"the loss of {self._model} became NaN or infinite {step} epoch {self._epoch}"
-        text += f", in {self._job.test}" if self._job.test else ""
-        self._job.notice(f"warning: {text}")
+        self._job.notice(f"warning: {text}" + (f", in {self._job.test}" if self._job.test else ""))
+        if self._job.test:  # It may be meant, so it does not mark the whole run.
+            return
         with contextlib.suppress(FileExistsError), open(os.path.join(self._folder, DIVERGED), "x") as file:
             file.write(text)
 

@@ -103,7 +103,7 @@ def run_as_parent(
     supervisor.finish_output(to_pipes=True)
     own.current.end(shell_status(code), stopped=bool(signals.told_to_end or (code == 0 and not finished)))
     if recorder and spec.report.baseline and code == 0 and rank == 0:
-        conclude(loaded, recorder.comparison, os.environ, quiet=first.quiet)
+        conclude(loaded, recorder.record, recorder.comparison, os.environ, quiet=first.quiet)
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):
         take_default_action(-code)
     return shell_status(code)

@@ -38,15 +38,20 @@ def read_baseline(loaded: LoadedSpec, environ: Mapping[str, str]) -> RunRecord |
     return record
 
 
-def conclude(loaded: LoadedSpec, comparison: Comparison | None, environ: Mapping[str, str], *, quiet: bool) -> None:
-    """Show the comparison, and raise unless it passed."""
+def conclude(
+    loaded: LoadedSpec, run: RunRecord | None, comparison: Comparison | None, environ: Mapping[str, str], *, quiet: bool
+) -> None:
+    """Show the comparison, and raise unless it passed. There is none without the baseline's file."""
     report = loaded.spec.report
     assert report.baseline and report.dir
-    accept = f"to accept this run as the baseline: {accept_command(report.dir, report.baseline, environ)}"
-    if not comparison and os.path.lexists(expand_path(report.baseline)):
+    if not run:
         raise TflaunchError(
             f"the run was stopped or could not be recorded, so it is not compared with {report.baseline}"
         )
+    if cause := why_no_baseline(run):
+        accept = f"change the job; this run cannot be a baseline, as {cause}"
+    else:
+        accept = f"to accept this run as the baseline: {accept_command(report.dir, report.baseline, environ)}"
     if not comparison:
         raise SpecError(f"there is no baseline yet in {report.baseline}", accept)
     if comparison.status or not quiet:
@@ -71,5 +76,5 @@ def accept_command(folder: str, baseline: str, environ: Mapping[str, str]) -> st
         return f'd=$(mktemp -d) && gh run download {artifact} --dir "$d" && cp "$d/run.json" {target}'
     if environ.get(CI_VARIABLE) == "gitlab":
         address = f"projects/{environ.get('CI_PROJECT_ID')}/jobs/{environ.get('CI_JOB_ID')}/artifacts/{record}"
-        return f"glab api {shlex.quote(address)} > {target}"
+        return f'd=$(mktemp -d) && glab api {shlex.quote(address)} > "$d/run.json" && cp "$d/run.json" {target}'
     return shlex.join(["cp", os.path.expanduser(record), os.path.expanduser(baseline)])

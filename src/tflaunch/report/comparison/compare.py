@@ -20,6 +20,8 @@ def compare(old: RunRecord, new: RunRecord, tolerance: Tolerance) -> Comparison:
         if figure.kind == "fit" or figure.old is not None or figure.new is not None
     )
     regressions = [in_words(figure) for figure in figures if figure.verdict in REGRESSIONS]
+    if new.has_diverged and not any(figure.verdict == "not finite" for figure in figures):
+        regressions.insert(0, new.diverged or "a loss is not finite")
     if not new.job_succeeded:
         regressions.insert(0, f"the new run did not succeed: {outcome(new)}")
     obstacles = _obstacles(old, figures)
@@ -30,6 +32,8 @@ def compare(old: RunRecord, new: RunRecord, tolerance: Tolerance) -> Comparison:
 def why_no_baseline(record: RunRecord) -> str | None:
     if not record.job_succeeded:
         return f"its run did not succeed: {outcome(record)}"
+    if record.has_diverged:
+        return "a loss of its run is not finite"
     if not (record.fits or record.tests or any(gpu.peak_memory_mib for gpu in record.gpus)):
         return "it has nothing to compare: no Keras fit, and no use of a GPU"
     return None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tflaunch.report.comparison import speed
 from tflaunch.report.comparison.direction import direction_of
-from tflaunch.report.comparison.fits import final_metrics, paired
+from tflaunch.report.comparison.fits import paired
 from tflaunch.report.comparison.model import Figure, Verdict
 from tflaunch.report.model import FitRecord, RunRecord
 from tflaunch.spec.kinds import Percent
@@ -47,20 +47,26 @@ def _other_hardware(old: RunRecord, new: RunRecord) -> str:
 
 
 def _metrics(title: str, before: FitRecord | None, after: FitRecord, tolerance: Tolerance) -> Iterator[Figure]:
-    olds, news = final_metrics(before) if before else {}, final_metrics(after)
+    olds, news = _with_nans(before) if before else {}, _with_nans(after)
     for name in sorted(olds | news, key=lambda name: name.removeprefix("val_") != "loss"):
         old, new = olds.get(name), news.get(name)
         # A test that passes may have made a NaN on purpose.
         is_meant = after.test and old is not None and new is not None and math.isnan(old) and math.isnan(new)
-        yield Figure(title, name, "metric", old, new, "shown" if is_meant else judge_metric(name, old, new, tolerance))
+        yield Figure(title, name, "metric", old, new, "shown" if is_meant else _of_metric(name, old, new, tolerance))
 
 
-def judge_metric(name: str, old: float | None, new: float | None, tolerance: Tolerance) -> Verdict:
+def _with_nans(fit: FitRecord) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in fit.final_metrics.items()}
+
+
+def _of_metric(name: str, old: float | None, new: float | None, tolerance: Tolerance) -> Verdict:
     direction = direction_of(name, tolerance)
     if direction == "ignore":
         return "shown"
-    if new is None or math.isnan(new):
-        return "missing" if new is None else "not finite"
+    if new is None:
+        return "missing"
+    if math.isnan(new):
+        return "not finite"
     if old is None or math.isnan(old) or not isinstance(tolerance.metrics, Percent):
         return "shown"
     allowed = max(abs(old) * tolerance.metrics.value / 100, LEAST_METRIC_CHANGE)
@@ -69,7 +75,7 @@ def judge_metric(name: str, old: float | None, new: float | None, tolerance: Tol
 
 
 def _speed(title: str, before: FitRecord, after: FitRecord, tolerance: Percent | str, unlike: str) -> Figure:
-    olds, news = speed.speeds_of(before), speed.speeds_of(after)
+    olds, news = before.known_speeds, after.known_speeds
     old, new = (statistics.median(each) if each else None for each in (olds, news))
     reason = unlike or ("too short to time" if not (old and new) or speed.is_too_short(after) else "")
     if reason or not (old and new and isinstance(tolerance, Percent)):

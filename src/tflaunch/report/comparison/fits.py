@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tflaunch.report.model import FitRecord, RunRecord
 
@@ -20,8 +21,11 @@ class Pair(NamedTuple):
 
 def paired(old: RunRecord, new: RunRecord) -> list[Pair]:
     """The fits of one test and one model's name go together, in their order."""
-    is_cut = any(each.versions.get("tflaunch", "").startswith("0.2.") for each in (old, new))
-    olds, news = (_by_title(each.fits[-FITS_KEPT_BY_0_2:] if is_cut else each.fits, is_cut) for each in (old, new))
+    # 0.2.0 named no tests, and kept only the last fits.
+    of_0_2 = [each for each in (old, new) if each.versions.get("tflaunch", "").startswith("0.2.")]
+    first = -FITS_KEPT_BY_0_2 if any(len(each.fits) == FITS_KEPT_BY_0_2 for each in of_0_2) else 0
+    olds, news = (_by_title(each.fits[first:], without_tests=bool(of_0_2)) for each in (old, new))
+    olds |= {title: _named_alike(fit, news[title]) for title, fit in olds.items() if title in news}
     return [Pair(title, olds.get(title), news.get(title)) for title in olds | news]
 
 
@@ -35,17 +39,16 @@ def _by_title(fits: tuple[FitRecord, ...], without_tests: bool) -> dict[str, Fit
     return titled
 
 
-def metric_names(fit: FitRecord) -> dict[str, str]:
-    """From a name that is the same in every run to the one in this fit. Keras calls a process's second AUC auc_1."""
-    alike = defaultdict(list)
-    for name in dict.fromkeys(name for epoch in fit.epochs for name in epoch.metrics):
-        alike[_unnumbered(name)].append(name)
-    return {stem if len(names) == 1 else name: name for stem, names in alike.items() for name in names}
-
-
-def final_metrics(fit: FitRecord) -> dict[str, float]:
-    last = {name: value for epoch in fit.epochs for name, value in epoch.metrics.items()}
-    return {name: math.nan if (value := last[own]) is None else value for name, own in metric_names(fit).items()}
+def _named_alike(old: FitRecord, new: FitRecord) -> FitRecord:
+    """Keras calls a process's second AUC auc_1, so in a test that name depends on the tests before it."""
+    if not new.test:
+        return old
+    gone, added = (
+        [name for name in a.final_metrics if name not in b.final_metrics] for a, b in ((old, new), (new, old))
+    )
+    names = {was: now for was, now in zip(gone, added, strict=False) if _unnumbered(was) == _unnumbered(now)}
+    epochs = (replace(each, metrics={names.get(k, k): v for k, v in each.metrics.items()}) for each in old.epochs)
+    return replace(old, epochs=tuple(epochs))
 
 
 def _unnumbered(name: str) -> str:

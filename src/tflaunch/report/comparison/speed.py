@@ -14,12 +14,8 @@ LEAST_STEADY_S = 0.5
 MOST_FOR_NOISE = 0.1
 
 
-def speeds_of(fit: FitRecord) -> Sequence[float]:
-    """Steps a second. A fit that did not end, or one recorded by 0.2.0, has only those of its epochs."""
-    return fit.speeds or [epoch.steps_per_second for epoch in fit.epochs if epoch.steps_per_second]
-
-
 def is_too_short(fit: FitRecord) -> bool:
+    """Asked of the new run alone, so that a short fit that has become a long one is judged."""
     return bool(fit.speeds) and fit.steady_steps / statistics.median(fit.speeds) < LEAST_STEADY_S
 
 
