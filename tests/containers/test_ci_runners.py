@@ -29,7 +29,7 @@ def test_training():
     x = np.random.normal(size=(60, 4))
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
     model.compile(keras.optimizers.SGD({rate}), "mse")
-    pause = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: time.sleep({pause}))
+    pause = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep({pause}))
     model.fit(x, x, batch_size=2, verbose=0, callbacks=[pause])
     assert {holds}
 """
@@ -111,7 +111,6 @@ def test_the_guide_works_from_start_to_end(box):
     changed, _ = on_github(box, expecting)
     assert bool(changed.returncode), changed.stderr
     assert "driver: expected 570.86.15" in changed.stderr
-    guide.follow("Fail when training gets worse", box.machine)
     guide.follow("Keep the file up to date", box.machine)
     assert guide.commands == {}
 
@@ -128,10 +127,10 @@ def test_a_first_run_becomes_the_baseline_and_a_slow_a_diverging_and_a_broken_co
         shutil.copytree(Path(pytest.__file__).parent.with_name(package), box.dir / package)
     shutil.copy(Path(pytest.__file__).parent.with_name("py.py"), box.dir)
     spec = {"gpus": "none", "report": {"baseline": "baseline.json", "tolerance": {"speed": "80%"}}}
-    workflow = box.render(spec, "github", "--", "-m", "pytest", "test_training.py")
+    workflow = box.render(spec, "github", "--", "-m", "pytest", "-q", "test_training.py")
 
     first, _ = pushed()
-    assert "there is no baseline yet" in first.stdout
+    assert "there is no baseline yet" in first.stdout, first.stdout
     accept = first.stdout.partition("as the baseline: ")[2].splitlines()[0]
     box.machine.run("bash", "-c", f"{GH}; {accept}", check=True)
     green, _ = pushed()

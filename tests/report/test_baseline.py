@@ -6,6 +6,7 @@ import pytest
 
 from tests.jobs.support import listed
 from tests.simulator import gpu_line
+from tflaunch.report.progress import read_fits
 
 JOB = """
 import json, os, sys
@@ -67,6 +68,13 @@ def test_a_ci_job_without_a_baseline_runs_and_then_says_how_to_accept_it(recorde
     assert first.returncode == 78
     assert first.stdout == "ran\n"
     assert "gh run download 7" in first.stderr
+
+
+def test_a_shared_fixtures_fits_count_once_however_many_workers_set_it_up(tmp_path):
+    tests = [["fixture net", "a"], ["fixture net", "b"], ["fixture net", "a"], ["test_it", "c"], None, None]
+    events = (json.dumps({"fit": str(number), "model": "m", "test": test}) for number, test in enumerate(tests))
+    (tmp_path / "fits.jsonl").write_text("\n".join(events))
+    assert [fit.test for fit in read_fits(tmp_path, ())[0]] == ["fixture net", "fixture net", "test_it", None, None]
 
 
 def test_the_trials_of_a_sweep_are_not_compared(recorded):

@@ -63,7 +63,7 @@ def test_a_version_1_record_is_read_as_an_editor_saved_it_and_deleted_keys_are_n
     ("path", "text", "cause"),
     [
         ("gone.json", None, "No such file"),
-        (".", None, "Is a directory"),
+        (".", None, "run.json: No such file"),
         ("/dev/zero", None, "over 16 MiB"),
         ("run.json", '{"version": 1, "gpus": [', "not the record of a run"),
         ("run.json", '{"version": 1}', "names no GPUs, driver or versions"),

@@ -133,6 +133,18 @@ def test_a_run_of_only_marked_tests_succeeds_and_stops_at_the_first_failure_if_t
     assert stopped.ret == 1
 
 
+def test_last_failed_chooses_among_marked_tests_and_stepwise_is_refused(four, pytester, run_tests):
+    pytester.makepyfile("""
+        import os, pytest
+        pytestmark = pytest.mark.gpus(2)
+        def test_flaky(): assert "BREAK" not in os.environ
+        def test_steady(): pass
+    """)
+    run_tests(four, BREAK="1").assert_outcomes(passed=1, failed=1)
+    run_tests(four, "--lf").assert_outcomes(passed=1)
+    assert run_tests(four, "--sw").ret == pytest.ExitCode.USAGE_ERROR
+
+
 def test_a_crash_after_the_marked_tests_have_passed_fails_the_run(four, pytester, run_tests):
     pytester.makepyfile("import atexit, os, pytest\n@pytest.mark.gpus(2)\ndef test_it(): atexit.register(os.abort)")
     result = run_tests(four)

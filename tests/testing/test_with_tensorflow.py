@@ -63,6 +63,10 @@ def shared():
 def own():
     return taken(32)
 
+def test_no_rounding(gpu_memory):
+    taken(100)
+    assert gpu_memory.peak_mib == 100
+
 def test_tidy(shared, own, gpu_memory):
     taken(64)
     assert 96 <= gpu_memory.peak_mib < 97
@@ -107,10 +111,10 @@ def test_each_tests_memory_is_its_own_and_a_failure_names_its_cause(machine, pyt
     pytester.makepyfile(test_gpu=LEAKING)
     options = ["--set=memory.limit=256", "--set=runtime.deterministic=true", "--report=out"]
     result = run_tests(m, "-n2", "--dist=loadfile", "--junitxml=junit.xml", options=options, FAKEGPU_IDLE_KERNELS="1")
-    result.assert_outcomes(passed=4, failed=3)
+    result.assert_outcomes(passed=5, failed=3)
     result.stdout.fnmatch_lines(["Earlier tests of this process left*", "* 128 MiB  test_gpu.py::test_leaks"])
     result.stdout.fnmatch_lines(["*Bincount has no deterministic kernel on a GPU", "*runtime.deterministic: false*"])
-    highest = ["*highest peaks*", "* 128 MiB  test_gpu.py::test_leaks", "* 96 MiB  test_gpu.py::test_tidy"]
+    highest = ["*highest peaks*", "* 128 MiB  test_gpu.py::test_leaks", "* 100 MiB  test_gpu.py::test_no_rounding"]
     result.stdout.fnmatch_lines(highest, consecutive=True)
     result.stdout.fnmatch_lines(["*left behind*", "* 128 MiB  test_gpu.py::test_leaks", "=*"], consecutive=True)
     leaks = ElementTree.parse(pytester.path / "junit.xml").find(".//testcase[@name='test_leaks']")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import os
 import threading
-from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar, cast
 
 from tflaunch.inside.imports import ImportHooks
 from tflaunch.inside.notices import Notices
@@ -55,6 +55,13 @@ class Strategies:
         return True
 
 
+class RunningTest(NamedTuple):
+    """A pytest test, or a shared fixture. Each worker may set a fixture up, so `turn` tells those times apart."""
+
+    name: str
+    turn: str
+
+
 class Job:
     """The plan, and the state that several features share. A process has one; a test can make its own."""
 
@@ -69,8 +76,8 @@ class Job:
         self.tensorflow_gpus: list[str] | None = None
         self.strategies = Strategies()
         self.peers: Peers | None = None
-        # The id of the test that pytest is running.
-        self.test: str | None = None
+        self.under_pytest = False
+        self.test: RunningTest | None = None
         self._states: dict[type, object] = {}
 
     def state(self, kind: type[State]) -> State:

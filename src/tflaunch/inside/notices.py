@@ -55,10 +55,19 @@ class Notices:
 
 def script_place() -> str:
     """The file and line of the user's code that led here."""
+    from tflaunch.inside.ownership import Author, author_of_frame
+
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARY_MODULES:
+    outside = []
+    while frame:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARY_MODULES:
+            outside.append(frame)
         frame = frame.f_back
-    return "{}:{}".format(*autograph.place_of(frame)) if frame else "the command"
+    # A job may be only an installed package's command.
+    chosen = next(
+        (each for each in outside if author_of_frame(each) is Author.PROJECT), outside[0] if outside else None
+    )
+    return "{}:{}".format(*autograph.place_of(chosen)) if chosen else "the command"
 
 
 def _child_gave_up(number: int, frame: FrameType | None) -> None:

@@ -32,6 +32,7 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
         strategy_named=spec.strategy.kind != "auto",
         scope=spec.strategy.scope,
         all_reduce=spec.strategy.all_reduce,
+        batch_norm=spec.strategy.batch_norm,
         precision=plan.precision,
         deterministic=runtime.deterministic,
         seed=runtime.seed,

@@ -31,6 +31,7 @@ class Handoff(NamedTuple):
     strategy_named: bool = False
     scope: str = "fit"
     all_reduce: str = "auto"
+    batch_norm: str = "auto"
     precision: Optional[str] = None
     deterministic: bool = False
     seed: Optional[int] = None

@@ -36,8 +36,10 @@ def add_step_summary(markdown: str, environ: Mapping[str, str]) -> None:
 
 def read_named_record(path: str, where: str, kind: type[Record]) -> Record:
     """A record, or its folder, that the user has named and may have edited."""
+    if os.path.isdir(path):
+        path, where = os.path.join(path, "run.json"), f"{where}: run.json"
     try:
-        with open(os.path.join(path, "run.json") if os.path.isdir(path) else path, "rb") as file:
+        with open(path, "rb") as file:
             data = file.read(MAX_RECORD_BYTES + 1)
         if len(data) > MAX_RECORD_BYTES:
             raise ValueError(f"it is over {MAX_RECORD_BYTES >> 20} MiB")

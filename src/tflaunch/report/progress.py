@@ -40,7 +40,8 @@ class _End(Struct, frozen=True):
 class _Event(Struct, frozen=True):
     fit: str
     model: str | None = None
-    test: str | None = None
+    # Its name, and which time it ran.
+    test: tuple[str, str] | None = None
     end: _End | None = None
     epoch: Epoch | None = None
     restored: tuple[Epoch, ...] = ()
@@ -78,11 +79,14 @@ def read_fits(folder: Path, earlier: Sequence[FitRecord]) -> tuple[tuple[FitReco
             event = decoder.decode(line)
             events[event.fit].append(event)
     notes = [f"the curves end early, at {MAX_FITS_BYTES >> 20} MiB of metrics"] if len(log) >= MAX_FITS_BYTES else []
-    return tuple(_fit_from(each, earlier) for each in events.values()), notes
+    # How often a shared fixture is set up depends on the workers, so only the first time counts.
+    turns: dict[str, str] = {}
+    kept = [each for each in events.values() if not (test := each[0].test) or turns.setdefault(*test) == test[1]]
+    return tuple(_fit_from(each, earlier) for each in kept), notes
 
 
 def _fit_from(events: Sequence[_Event], earlier: Sequence[FitRecord]) -> FitRecord:
-    fit = FitRecord(model=events[0].model or "", test=events[0].test)
+    fit = FitRecord(model=events[0].model or "", test=events[0].test[0] if events[0].test else None)
     for event in events:
         if event.end:
             fit = replace(fit, **asdict(event.end))

@@ -82,6 +82,11 @@ class Strategy(Section, frozen=True):
         "fit"
     )
     all_reduce: Annotated[str, choice("auto", "nccl", "copy", "one_device"), "How gradients are summed."] = "auto"
+    batch_norm: Annotated[
+        str,
+        choice("auto", "synchronized", "per_replica"),
+        "Whose statistics batch norm uses; auto takes the whole batch's if a replica has under 32 rows.",
+    ] = "auto"
 
 
 class Workers(Section, frozen=True):

@@ -21,16 +21,17 @@ SHOWN_OUTPUT_BYTES = 6000
 class Errand:
     """The other pytest's side: it runs the tests marked `gpus(count)` that are not `done`, and reports to `pipe`."""
 
-    def __init__(self, count: int, done: list[str], pipe: int) -> None:
-        self._count, self._done = count, set(done)
+    def __init__(self, count: int, done: list[str], only: list[str] | None, pipe: int) -> None:
+        self._count, self._done, self._only = count, set(done), only
         os.set_inheritable(pipe, False)
         self._pipe = pipe
 
     def includes(self, test: str, count: int | None) -> bool:
-        return count == self._count and test not in self._done
+        return count == self._count and test not in self._done and (self._only is None or test in self._only)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
+        config.option.lf = False  # The main process has chosen by it, and `only` is its choice.
 
     def pytest_runtest_logstart(self, nodeid: str, location: object) -> None:
         self._send("start", {"nodeid": nodeid, "location": location})
@@ -59,9 +60,10 @@ def take_errand() -> Errand | None:
 def run(session: pytest.Session, count: int, tests: Sequence[str], variables: Mapping[str, str]) -> None:
     """A test that ends its process fails, and another process takes the rest. No test is left without a report."""
     done: list[str] = []
+    only = list(tests) if session.config.getoption("lf", False) else None
     while (left := [test for test in tests if test not in done]) and not (session.shouldfail or session.shouldstop):
         with tempfile.TemporaryDirectory(prefix="tflaunch-tests-") as folder:
-            unfinished = _relay(session, Path(folder), {"count": count, "done": done}, done, variables)
+            unfinished = _relay(session, Path(folder), {"count": count, "done": done, "only": only}, done, variables)
             output = Path(folder, "output").read_bytes()[-SHOWN_OUTPUT_BYTES:].decode(errors="replace")
         if session.shouldfail or session.shouldstop:
             return

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from tflaunch.inside.job import Job
+from tflaunch.inside.job import Job, RunningTest
 from tflaunch.inside.runtime import seeds
 
 
@@ -21,6 +21,10 @@ class Seeds:
         if self._seed_of_job is not None:
             seeds.start_over(self._job, zlib.crc32(f"{self._seed_of_job} {name}".encode(errors="replace")) >> 1)
 
+    def pytest_configure(self, config: pytest.Config) -> None:
+        if self._seed_of_job is not None:  # pytest-randomly may shuffle the tests, and must not seed them.
+            config.option.randomly_reset_seed = False
+
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Module):
             self._seed(_without_folder(collector.nodeid))
@@ -30,17 +34,18 @@ class Seeds:
         if request.scope == "function":
             yield
             return
-        name = f"{_without_folder(request.node.nodeid)}::{fixturedef.argname}[{request.param_index}]"
+        name = f"fixture {fixturedef.argname}" + (f"[{request.param_index}]" if hasattr(request, "param") else "")
+        name += "" if request.scope == "session" else f" of {_without_folder(request.node.nodeid)}"
         self._seed(name)
         # A fit that it runs is its own, and not that of the test that happens to come first.
-        test, self._job.test = self._job.test, name
+        test, self._job.test = self._job.test, RunningTest(name, os.urandom(8).hex())
         yield
         self._job.test = test
 
     @pytest.fixture(autouse=True)
     def _tflaunch_seed(self) -> None:
         """As a plugin's fixture, it comes after the shared fixtures and before the test's own, whose seeds win."""
-        self._seed(_without_folder(self._job.test or ""))
+        self._seed(_without_folder(self._job.test.name if self._job.test else ""))
 
 
 def _without_folder(node_id: str) -> str:

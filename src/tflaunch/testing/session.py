@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 from tflaunch.inside import start
+from tflaunch.inside.job import RunningTest
 from tflaunch.protocol.handoff import CI_VARIABLE, read_handoff
 from tflaunch.protocol.messages import counted
 from tflaunch.testing import apart, shares
@@ -28,6 +29,7 @@ def activate(config: pytest.Config) -> None:
     job = start.JOB
     if job.armed_pid is None or job.plan.raises:  # The plan is that of a `configure()`.
         return
+    job.under_pytest = True
     session = Session(config, shares.device_count(job.plan))
     # Removed, as a pytest that a test starts is a run of its own.
     if share := read_handoff(os.environ, SHARE_VARIABLE):
@@ -85,6 +87,8 @@ class Session:
                     put_off[count].append(self._ids.get(item, item.nodeid))
                 else:
                     kept.append(item)
+            if put_off and self._config.getoption("stepwise", False):
+                raise pytest.UsageError("--stepwise needs the tests in order, and marked ones run apart; use --lf -x")
             items[:], self._put_off = kept, dict(put_off)
             getattr(self._config, "workeroutput", {})["tflaunch"] = self._put_off
 
@@ -121,7 +125,7 @@ class Session:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
-        start.JOB.test = self._ids.get(item, item.nodeid)
+        start.JOB.test = RunningTest(self._ids.get(item, item.nodeid), os.urandom(8).hex())
         yield
         start.JOB.test = None
 
@@ -130,8 +134,8 @@ class Session:
         if count == 0:
             pytest.fail("@pytest.mark.gpus takes one whole number from 1 up, as in gpus(2)", pytrace=False)
         if count and count > self._devices_of_job:
-            key = "gpus.count" if start.JOB.plan.uuids else "gpus.count or runtime.cpu_devices"
-            reason = f"needs {counted(count, 'GPU')}, and the job has {self._devices_of_job}; set {key} to {count}"
+            reason = f"needs {counted(count, 'GPU')}, and the job has {self._devices_of_job}; set gpus.count to {count}"
+            reason += "" if start.JOB.plan.uuids else f", or runtime.cpu_devices to {max(count, 2)}"
             if os.environ.get(CI_VARIABLE):
                 pytest.fail(reason, pytrace=False)
             # As a mark's reason, it is shown at the test's line and not at this one.

@@ -126,18 +126,6 @@ def keras2_generators(layers: Iterable[object]) -> list[Any]:
     return [generator.state for generator in generators if generator is not None]
 
 
-@contextlib.contextmanager
-def keras2_seeds_kept(layers: Iterable[object]) -> Iterator[None]:
-    """Around a trace that is not run. Each trace moves a Keras 2 layer with its own seed on to the next one."""
-    generators = (getattr(layer, "_random_generator", None) for layer in layers)
-    before = [(generator, generator._seed) for generator in generators if generator is not None]
-    try:
-        yield
-    finally:
-        for generator, seed in before:
-            generator._seed = seed
-
-
 def optimizer_settings(optimizer: Any) -> list[Any]:
     """Where an optimizer keeps its learning rate and the like. Keras 2 lists none of them among its variables."""
     getattr(optimizer, "learning_rate", None)  # Its older optimizers make those variables on first use.

@@ -31,7 +31,17 @@ REMOVE_LISTENER = Target(f"{_PYTHON}.framework.op_callbacks:remove_op_callback",
 AUTOGRAPH_STATE = Target(f"{_PYTHON}.autograph.core.ag_ctx:ControlStatusCtx", parameters="status")
 AUTOGRAPH_ENABLED = Target(f"{_PYTHON}.autograph.core.ag_ctx:Status.ENABLED")
 CONVERT = Target(f"{_PYTHON}.autograph.impl.api:tf_convert", parameters="f ctx")
+XLA_CONTEXT = Target(f"{_PYTHON}.ops.control_flow_ops:XLAControlFlowContext")
+FLOW_CONTEXTS = tuple(
+    Target(f"{_PYTHON}.framework.ops:{name}")
+    for name in (
+        "Graph._get_control_flow_context",
+        "Graph._set_control_flow_context",
+        "Operation._get_control_flow_context",
+    )
+)
 FOR_REPLICAS = (
+    *(XLA_CONTEXT, *FLOW_CONTEXTS),
     *(PUSH_THREAD_MODE, POP_THREAD_MODE, MODE_WITHOUT_STRATEGY, CAPTURE, RECORD_ON_TAPES),
     *(READ_ONLY_INPUTS, READS_AND_WRITES, ADD_FUNCTION, REMOVE_FUNCTION, ADD_LISTENER, REMOVE_LISTENER),
     *(AUTOGRAPH_STATE, AUTOGRAPH_ENABLED, CONVERT, CURRENT_CONTEXT),
@@ -55,6 +65,26 @@ def without_strategy() -> Iterator[None]:
         yield
     finally:
         POP_THREAD_MODE.get()()
+
+
+@contextlib.contextmanager
+def tracing_for_xla(device: str | None) -> Iterator[None]:
+    """Trace operations as in a compiled function, and have `compiled_for` name the device. None undoes that."""
+    graph: Any = current_graph()
+    before = graph._get_control_flow_context()
+    graph._set_control_flow_context(None)
+    if device:
+        context = XLA_CONTEXT.get()()
+        context.tflaunch_device = device
+        graph._set_control_flow_context(context)
+    try:
+        yield
+    finally:
+        graph._set_control_flow_context(before)
+
+
+def compiled_for(operation: Any) -> str | None:
+    return getattr(operation._get_control_flow_context(), "tflaunch_device", None)
 
 
 def replace_captures(graph: Any, substitute: Callable[[Tensor], Tensor | None]) -> None:

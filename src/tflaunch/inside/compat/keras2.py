@@ -38,7 +38,11 @@ def policy_targets(package: str) -> tuple[Target, Target, Target]:
 
 def forget_global_seeds(package: str) -> None:
     """Undo `keras.utils.set_random_seed`."""
-    _private(package, "backend:_SEED_GENERATOR").get().generator = None
+    _seed_generator(package).generator = None
+
+
+def _seed_generator(package: str) -> Any:
+    return _private(package, "backend:_SEED_GENERATOR").get()
 
 
 class Names:
@@ -67,6 +71,10 @@ class Names:
         self.add_loss = private("engine.base_layer:Layer.add_loss", "self losses")
         self.batch_statistics = private(
             "layers.normalization.batch_normalization:BatchNormalizationBase._moments", "self inputs"
+        )
+        self.moving_average = private(
+            "layers.normalization.batch_normalization:BatchNormalizationBase._assign_moving_average",
+            "self variable value",
         )
         self.for_loops = (
             private("engine.training:Model._flatten_layers", "self"),
@@ -98,6 +106,7 @@ class Keras2Model(ModelAdapter):
         self.variable_type = sys.modules["tensorflow"].Variable
         self.optimizer_types = tuple(target.get() for target in names(package).optimizer_types)
         self._private: Any = model
+        self._unfused: list[dict[str, Any]] = []
 
     def step(self, mode: Mode) -> Callable[[Nest], Nest]:
         own = super().step(mode)
@@ -130,9 +139,6 @@ class Keras2Model(ModelAdapter):
     def prepare(self, function: Any, iterator: DatasetIterator) -> None:
         function.get_concrete_function(iterator)  # The TensorBoard callback writes this trace.
 
-    def as_keras_calls(self, call: Callable[..., Nest]) -> Callable[..., Nest]:
-        return graphs.converted(call)
-
     def added_losses(self) -> list[list[Tensor]]:
         return [layer._eager_losses for layer in self._private._flatten_layers()]
 
@@ -144,11 +150,30 @@ class Keras2Model(ModelAdapter):
         fused = [vars(layer) for layer in self.layers() if vars(layer).get("fused") and hasattr(layer, "moving_mean")]
         for attributes in fused:
             attributes["fused"] = False
+        self._unfused = fused
         try:
             yield
         finally:
+            self._unfused = []
             for attributes in fused:
                 attributes["fused"] = True
+
+    def corrects_moving_variance(self, layer: Any) -> bool:
+        return any(each is vars(layer) for each in self._unfused) and layer._bessels_correction_test_only
+
+    @contextlib.contextmanager
+    def keeping_seeds(self) -> Iterator[None]:
+        generators = (getattr(layer, "_random_generator", None) for layer in self.layers())
+        own = [(generator, generator._seed) for generator in generators if generator is not None]
+        shared = getattr(_seed_generator(self.keras.__name__), "generator", None)
+        state = shared and shared.getstate()
+        try:
+            yield
+        finally:
+            for generator, seed in own:
+                generator._seed = seed
+            if shared:
+                shared.setstate(state)
 
     def storage(self, variable: Any) -> Storage:
         storage: Storage = getattr(variable, "_variable", variable)  # Mixed precision wraps the variable.

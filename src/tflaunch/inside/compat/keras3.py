@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tflaunch.inside.compat.model import Computation, ModelAdapter
-from tflaunch.inside.compat.protocols import DatasetIterator, Model, Nest, Optimizer, Storage, Tensor, Variable
+from tflaunch.inside.compat.protocols import DatasetIterator, Model, Optimizer, Storage, Tensor, Variable
 from tflaunch.inside.compat.target import Target
 from tflaunch.inside.compat.trainer import Trainer
 from tflaunch.releases import release_of
@@ -118,9 +118,6 @@ class Keras3Model(ModelAdapter):
     def prepare(self, function: Any, iterator: DatasetIterator) -> None:
         pass
 
-    def as_keras_calls(self, call: Callable[..., Nest]) -> Callable[..., Nest]:
-        return call
-
     def added_losses(self) -> list[list[Tensor]]:
         return [layer._losses for layer in self._private._flatten_layers()]
 
@@ -128,6 +125,12 @@ class Keras3Model(ModelAdapter):
         return functools.partial(SET_GLOBAL.get(), "global_seed_generator", GET_GLOBAL.get()("global_seed_generator"))
 
     def showing_batch_statistics(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def corrects_moving_variance(self, layer: Any) -> bool:
+        return False
+
+    def keeping_seeds(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def storage(self, variable: Any) -> Storage:

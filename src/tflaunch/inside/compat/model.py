@@ -65,9 +65,6 @@ class ModelAdapter(Protocol):
     def prepare(self, function: Any, iterator: DatasetIterator) -> None:
         """Before a training step runs in place of Keras's `function`, do what Keras expects that to have done."""
 
-    def as_keras_calls(self, call: Callable[..., Nest]) -> Callable[..., Nest]:
-        """A layer's `call`, converted by AutoGraph if Keras would convert it."""
-
     def added_losses(self) -> list[list[Tensor]]:
         """Each layer's own list of what it has given to `add_loss` in this thread's forward pass."""
 
@@ -76,6 +73,12 @@ class ModelAdapter(Protocol):
 
     def showing_batch_statistics(self) -> AbstractContextManager[object]:
         """Within this, batch norm gets its mean and variance from the method that tflaunch patches."""
+
+    def corrects_moving_variance(self, layer: Layer) -> bool:
+        """Whether this batch norm would keep the unbiased variance, had its statistics not been shown."""
+
+    def keeping_seeds(self) -> AbstractContextManager[object]:
+        """Around a trace that one device would not make: it uses up none of the seeds that Keras draws as it traces."""
 
     # What the model is made of.
     def storage(self, variable: Variable) -> Storage: ...

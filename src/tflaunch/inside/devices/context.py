@@ -42,6 +42,10 @@ def _enforce(job: Job, config: Config) -> Config:
         config.intra_op_parallelism_threads = plan.threads
     if plan.threads and not config.inter_op_parallelism_threads:
         config.inter_op_parallelism_threads = max(plan.threads, 2)
+    if job.under_pytest or plan.strategy in ("mirrored", "multi_worker"):
+        # By default a tensor keeps up to 128 MiB more of its block. That would blur a test's figures, and lock up the
+        # room that a replica needs for its next batch and its packed gradients.
+        config.gpu_options.experimental.internal_fragmentation_fraction = 1e-6
     limits.apply(job, config, gpus)
     return config
 

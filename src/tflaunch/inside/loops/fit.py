@@ -106,7 +106,10 @@ class FitCall(Call):
 
         self.resumer.on_epoch_begin(begin, epoch) if self.resumer else begin()
 
-    def on_train_batch_begin(self, deliver: Callable[[], None], _: int) -> None:
+    def on_train_batch_begin(self, deliver: Callable[[], None], step: int) -> None:
+        if self.distribution:
+            steps = (getattr(self.callbacks, "params", None) or {}).get("steps")
+            self.distribution.ends_epoch = bool(steps and step + 1 >= steps)
         self.resumer.on_batch_begin(deliver) if self.resumer else deliver()
 
     def on_train_batch_end(self, deliver: Callable[[], None], _: int) -> None:

@@ -16,7 +16,7 @@ from tflaunch.inside.compat.target import Target
 from tflaunch.inside.compat.trainer import Trainer
 from tflaunch.inside.loops import intercept
 from tflaunch.inside.patches import Feature, Patch
-from tflaunch.inside.replicas import adjustments, metrics, mirrors, whole_batch
+from tflaunch.inside.replicas import adjustments, batch_norm, metrics, mirrors, whole_batch
 from tflaunch.inside.runtime import shuffles
 from tflaunch.protocol.handoff import Handoff
 
@@ -77,7 +77,7 @@ KERAS_3 = Library(
         *(Patch(target, adjustments.apply) for target in keras3.UPDATES),
         Patch(keras3.APPLY_MASK, whole_batch.apply_mask),
         Patch(keras3.ADD_LOSS, adjustments.add_loss),
-        Patch(keras3.BATCH_STATISTICS, adjustments.batch_statistics),
+        Patch(keras3.BATCH_STATISTICS, batch_norm.statistics),
         Patch(keras3.NEXT_SEED, adjustments.next_seed),
     ),
     for_replicas=keras3.FOR_REPLICAS,
@@ -97,7 +97,8 @@ def keras_2(package: str) -> Library:
         on_replicas=(
             *(Patch(target, adjustments.apply_gradients) for target in names.updates),
             Patch(names.add_loss, adjustments.add_loss),
-            Patch(names.batch_statistics, adjustments.batch_statistics),
+            Patch(names.batch_statistics, batch_norm.statistics),
+            Patch(names.moving_average, batch_norm.moving_average),
             Patch(names.loss, adjustments.as_on_one_device),
             Patch(names.compiled_loss, functools.partial(whole_batch.compiled, True)),
             Patch(names.compiled_metrics, functools.partial(whole_batch.compiled, False)),

@@ -21,8 +21,6 @@ from tflaunch.inside.replicas.tracing import Loss, Pass, current_pass
 from tflaunch.inside.replicas.whole_batch import MEANS
 
 SEED_STRIDE = 1_000_003
-# The name of a constant in a check's graph. Set to false, it makes batch norm use its moving statistics.
-USES_BATCH_STATISTICS = "tflaunch_uses_batch_statistics"
 
 
 def _on_replica(job: Job) -> Pass | None:
@@ -41,8 +39,6 @@ def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target:
         if current.piece and any(are_weights):
             raise ValueError("it takes the weights' gradients inside a tf.function, tf.cond or tf.while_loop")
         return gradient(tape, target, sources)
-    if any(id(each) in current.compiled_outputs for each in tf.nest.flatten(sources)):
-        raise ValueError("it takes a gradient with respect to one of a model's outputs, on which others may depend")
 
     targets = [tf.convert_to_tensor(each) for each in tf.nest.flatten(target)]
     weight = current.weight_of(_loss(current, targets, None))
@@ -60,6 +56,9 @@ def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target:
     flat = tf.nest.flatten(gradients)
     of_weights = [each if is_weight else None for each, is_weight in zip(flat, are_weights)]
     if current.piece:
+        for each, weight in zip(of_weights, tf.nest.flatten(sources)):
+            if isinstance(each, tf.Tensor):  # Or the sizes for unpacking would have to be fetched from the GPU.
+                each.set_shape(weight.shape)
         of_weights = collectives.total_gradients(current.task.group, of_weights)
     if current.notes:  # The update may be inside a tf.cond, where its gradients cannot be read.
         current.notes.add_gradients(of_weights, map(current.task.adapter.storage, tf.nest.flatten(sources)))
@@ -134,27 +133,6 @@ def as_on_one_device(job: Job, call: Callable[[object], Nest], loss: Any) -> Nes
         raise ValueError("a loss with ignore_class needs the whole batch, which it gets only through compute_loss")
     with graphs.without_strategy():
         return call(loss)
-
-
-def batch_statistics(job: Job, moments: Callable[..., tuple[Any, Any]], layer: Any, inputs: Any) -> tuple[Any, Any]:
-    mean, variance = moments(layer, inputs)
-    if not (current := current_pass(job)):
-        return mean, variance
-    if not getattr(layer, "synchronized", False):
-        if not current.notes:
-            return mean, variance
-        chosen = tf.constant(True, name=USES_BATCH_STATISTICS)
-        moving = [
-            tf.reshape(tf.cast(each, mean.dtype), tf.shape(mean)) for each in (layer.moving_mean, layer.moving_variance)
-        ]
-        return tf.where(chosen, mean, moving[0]), tf.where(chosen, variance, moving[1])
-    if not current.piece or (mask := getattr(moments, "keywords", {}).get("mask")) is None:
-        return mean, variance
-    # With a mask, Keras 3 forgets to synchronize.
-    count = tf.reduce_sum(tf.cast(mask, mean.dtype))
-    share = tf.math.divide_no_nan(count, collectives.total(current.task.group, count))
-    (overall,) = collectives.all_reduce([mean * share])
-    return overall, collectives.all_reduce([(variance + tf.square(mean - overall)) * share])[0]
 
 
 def pad_ragged(job: Job, to_tensor: Callable[..., Any], ragged: Any, filler: object, name: object, shape: Any) -> Any:

@@ -10,12 +10,15 @@ import tensorflow as tf
 
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import DatasetIterator, Nest, Tensor
+from tflaunch.inside.replicas.group import Group
 
 
 class Batch(NamedTuple):
     data: Nest
     # The shapes that Keras would trace its step for, or None for the data's own.
     spec: Nest = None
+    # What `scatter` makes of it, once that is on the replicas' devices.
+    pieces: Any = None
 
     @property
     def rows(self) -> int | None:
@@ -81,11 +84,27 @@ def bounds(replica: int, replicas: int, rows: Any) -> tuple[Any, Any]:
     return replica * rows // replicas, (replica + 1) * rows // replicas
 
 
-def piece_of(batch: Nest, replica: int, replicas: int) -> Piece:
-    rows = _traced_rows(_parts(batch)[0])
-    start, stop = bounds(replica, replicas, rows)
+def scatter(group: Group, batch: Nest) -> Nest:
+    """In a trace: each of this process's pieces on its device, and an empty tensor that has the batch's rows."""
+    rows, pieces = _traced_rows(_parts(batch)[0]), []
+    for replica, device in enumerate(group.devices, group.first):
+        piece = cut(batch, *bounds(replica, group.replicas, rows))
+        with tf.device(device):
+            pieces.append(tf.nest.map_structure(lambda part: tf.identity(part) if _is_movable(part) else part, piece))
+    with tf.device("/device:CPU:0"):
+        return tuple(pieces), tf.zeros([rows, 0])
+
+
+def _is_movable(part: object) -> bool:
+    return isinstance(part, tf.Tensor) and part.dtype != tf.string
+
+
+def piece_of(group: Group, scattered: Nest, replica: int) -> Piece:
+    pieces, whole = scattered
+    rows = _traced_rows(whole)
+    start, stop = bounds(replica, group.replicas, rows)
     share = tf.cast(stop - start, tf.float32) / tf.cast(rows, tf.float32)
-    return Piece(cut(batch, start, stop), replica, start, stop - start, rows, share)
+    return Piece(pieces[replica - group.first], replica, start, stop - start, rows, share)
 
 
 def concat(parts: Sequence[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -10,15 +11,16 @@ from tflaunch import releases
 from tflaunch.inside.compat.model import Mode
 from tflaunch.inside.compat.protocols import DatasetIterator, Nest, Storage
 from tflaunch.inside.notices import script_place
-from tflaunch.inside.replicas import consistency, safety, tracing
+from tflaunch.inside.replicas import batch_norm, consistency, safety, strategy, tracing
 from tflaunch.inside.replicas.batches import Batch
-from tflaunch.inside.replicas.check import rows
+from tflaunch.inside.replicas.check import kept, rows
 from tflaunch.inside.replicas.check.check import Check, Verdict
-from tflaunch.inside.replicas.failures import obstacle_for, summary_of
-from tflaunch.inside.replicas.group import Task
+from tflaunch.inside.replicas.failures import obstacle_for, raise_if_final, summary_of
+from tflaunch.inside.replicas.group import Group, Task
 from tflaunch.inside.replicas.mirrors import Mirrors
+from tflaunch.inside.replicas.recipe import Recipe
 from tflaunch.inside.replicas.safety import Obstacle
-from tflaunch.inside.replicas.step import ReplicatedStep
+from tflaunch.inside.replicas.step import ReplicatedStep, Scatter
 from tflaunch.protocol.messages import debug
 
 # A step with the script's own code is checked again after 16, 128, ... steps.
@@ -48,34 +50,51 @@ class CheckedStep:
         self._check: Check | None = None
         self._variables: consistency.SharedVariables
         self._written: list[Storage]
-        self._step: ReplicatedStep
-        self._has_noise: bool
-        self._may_check_again: bool
+        self._recipe: Recipe
+        self._has_noise = self._has_batch_norm = self._may_check_again = False
+        self._uses_xla = task.adapter.uses_xla()
+        # By whether batch norm is synchronized.
+        self._variants: dict[bool, ReplicatedStep] = {}
         self._trainable: list[int] = []
+        # A check that has passed is kept once the step has also run.
+        self._to_keep: tuple[str, dict[str, object]] | None = None
+        self.scatter = Scatter(task.group)
         try:
-            verdict = self._first_check(batch)
-            self._accept(verdict)
+            with task.adapter.keeping_seeds():
+                self._first_check(self.scatter(batch))
         except BaseException:
             self._end_checks()
             raise
         assert self._check
-        self._has_noise = self._check.rerun.has_noise
-        self._step = ReplicatedStep(task, verdict.recipe, task.adapter.uses_xla())
         if safety.has_own_code(task.adapter, task.mode) and self._may_check_again:
             weakref.finalize(self, self._check.close).atexit = False
         else:
             self._end_checks()
 
     def __call__(self, batch: Batch) -> Nest:
+        batch = self.scatter(batch)
         assert batch.rows
         self._variables.bring_up_to_date()
         if self._check and self._steps >= self._next_check and batch.rows >= self._check.count:
-            self._check_again(self._check, batch)
+            with self._task.adapter.keeping_seeds():
+                self._check_again(self._check, batch)
         self._steps += 1
         with self._mirrors.stepping():
             if self._task.mode is Mode.TRAIN and self._least_rows is not None and batch.rows >= self._least_rows:
-                return self._step(batch)
+                return self._step_for(batch)(batch)
             return self._run_or_undo(batch)
+
+    def _step_for(self, batch: Batch) -> ReplicatedStep:
+        job, _, _, group = self._task
+        assert batch.rows
+        together = self._has_batch_norm and batch_norm.is_synchronized(job.plan.batch_norm, batch.rows, group.replicas)
+        if together not in self._variants:
+            step = ReplicatedStep(self._task, self._recipe, uses_xla=self._uses_xla, synchronizes=together)
+            self._variants[together] = step
+        return self._variants[together]
+
+    def _follow(self, recipe: Recipe) -> None:
+        self._recipe, self._variants = recipe, {}
 
     def repeat(self, batch: Batch, logs: Nest, iterator: DatasetIterator, count: int) -> tuple[Nest, int, Batch | None]:
         """As ReplicatedStep.repeat, where that is possible."""
@@ -84,8 +103,11 @@ class CheckedStep:
         # Workers compare each batch's size before they exchange anything.
         if self._task.group.spans_workers or not has_scalar_logs or has_optionals or self._least_rows is None:
             return logs, count, None
+        step, least_rows = self._step_for(batch), self._least_rows
+        if self._has_batch_norm and self._task.job.plan.batch_norm == "auto" and not step.synchronizes:
+            least_rows = max(least_rows, batch_norm.ENOUGH_ROWS * self._task.group.replicas)
         with self._mirrors.stepping():
-            logs, left, unused = self._step.repeat(batch, logs, iterator, count, self._least_rows)
+            logs, left, unused = step.repeat(self.scatter(batch), logs, iterator, count, least_rows)
         self._steps += count - left
         return logs, left, unused
 
@@ -96,33 +118,65 @@ class CheckedStep:
                 "train other weights than one device would; call `compile` again after changing it"
             )
 
-    def _first_check(self, batch: Batch) -> Verdict:
-        task, adapter = self._task, self._task.adapter
+    def _first_check(self, batch: Batch) -> None:
+        job, adapter, mode, group = checked = self._task
         assert batch.rows
-        plans = rows.plans(task, batch, safety.has_own_code(adapter, task.mode))
+        if group.replicas > 2 and not group.spans_workers:
+            # Two replicas show all that more would, with fewer rows and fewer traces.
+            checked = checked._replace(group=Group(job, strategy.by_copies(job, group.devices[:2]), False))
+        try:
+            # Layers remember their first input's shape.
+            is_traced = safety.has_own_code(adapter, mode) or not all(layer.built for layer in adapter.layers())
+            graph = tracing.one_device_graph(adapter, mode, batch) if is_traced else None
+        except Exception as error:
+            raise StaysOnOneDevice(obstacle_for(self._task, error)) from error
+        piece = batch.rows // group.replicas
+        plans = rows.plans(checked, batch, piece, graph if safety.has_own_code(adapter, mode) else None)
         for counts in plans:
             self._may_check_again = counts[0] <= plans[0][0]
-            self._end_checks()
             try:
-                if not all(layer.built for layer in adapter.layers()):
-                    tracing.one_device_graph(adapter, task.mode, batch)  # Layers remember their first input's shape.
-                self._check = check = Check(task, batch, counts[0])
-                self._refuse_by_trace(check)
-                self._mirrors.add(check.variables.used, task.group.devices)
-                self._written = check.variables.written
-                self._variables = consistency.SharedVariables(task, check.variables.used, self._written)
-                self._variables.bring_up_to_date()
-                return check.run(batch, counts)
+                return self._check_unless_known(checked, batch, counts)
             except StaysOnOneDevice:
                 raise
             except Exception as error:
                 obstacle, cause = obstacle_for(self._task, error), error
         raise StaysOnOneDevice(obstacle) from cause
 
+    def _check_unless_known(self, checked: Task, batch: Batch, counts: Sequence[int]) -> None:
+        """It is known if a step has passed that traced the same, on one device and on the replicas."""
+        job, _, mode, group = self._task
+        check = self._new_check(checked, batch, counts[0])
+        # What Python does in a step is not in its trace, and workers need not share a cache.
+        can_be_kept = not (check.rerun.calls_python or group.spans_workers)
+        if can_be_kept and (earlier := kept.find(job, check.key)):
+            check.go_on_from(earlier)
+            self._follow(check.recipe())
+            if kept.digest(self._step_for(batch).trace(batch)) == earlier["replicas"]:
+                return
+            check = self._new_check(checked, batch, counts[0])
+        if mode is Mode.TRAIN:
+            job.notice(f"checking that {group.replicas} replicas get one device's numbers", warning=False)
+        verdict = check.run(batch, counts)
+        self._accept(verdict)
+        self._follow(verdict.recipe)
+        if can_be_kept and not any(verdict[1:]):
+            self._to_keep = check.key, check.findings()
+
+    def _new_check(self, checked: Task, batch: Batch, count: int) -> Check:
+        self._end_checks()
+        self._check = check = Check(checked, batch, count)
+        self._refuse_by_trace(check)
+        self._has_noise, self._has_batch_norm = check.rerun.has_noise, check.rerun.has_batch_norm
+        self._mirrors.add(check.variables.used, self._task.group.devices)
+        self._written = check.variables.written
+        self._variables = consistency.SharedVariables(self._task, check.variables.used, self._written)
+        self._variables.bring_up_to_date()
+        return check
+
     def _refuse_by_trace(self, check: Check) -> None:
         if obstacle := safety.placement(self._task, check.rerun.concrete.graph):
             raise StaysOnOneDevice(obstacle)
-        if not self._within_fit and check.rerun.has_noise:
+        if not self._within_fit and (check.rerun.has_noise or check.rerun.has_batch_norm):
             raise StaysOnOneDevice(Obstacle("it draws random numbers, or normalizes by the batch"))
         if self._task.mode is Mode.PREDICT and check.variables.written:
             raise StaysOnOneDevice(Obstacle("it changes variables"))
@@ -168,7 +222,8 @@ class CheckedStep:
         try:
             verdict = check.run(batch, [check.count])
         except Exception as error:
-            obstacle_for(self._task, error)
+            if group.spans_workers:
+                raise_if_final(self._task, error)
             self._end_checks()  # The step itself has been running.
             return
         if verdict.difference:
@@ -180,48 +235,63 @@ class CheckedStep:
             return
         if verdict.wrong_logs:
             self._accept(verdict._replace(doubt=None))
-        if _rules(verdict) != _rules(self._step):
+        if _rules(verdict.recipe) != _rules(self._recipe):
             job.notice(
                 f"warning: {script_place()}: in the first {self._steps} {mode.value} steps, a metric or another "
                 "running state may have differed from one device's"
             )
-            self._step = ReplicatedStep(self._task, verdict.recipe, self._step.uses_xla)
+            self._follow(verdict.recipe)
 
     def _run_or_undo(self, batch: Batch) -> Nest:
         """Run a smaller piece than any before. A layer that assumes the batch's size fails here, and loses nothing."""
         job, adapter, mode, group = self._task
         assert batch.rows
         before = [(variable, variable.numpy()) for variable in self._written]
+        step = self._step_for(batch)
         try:
-            logs = self._step(batch)
+            with adapter.keeping_seeds():
+                logs = step(batch)
             if mode is Mode.TRAIN and self._least_rows is None and safety.has_own_code(adapter, mode):
                 consistency.check_update(self._task, [pair for pair in before if pair[0].trainable])
         except Exception as error:
-            obstacle = obstacle_for(self._task, error)
             for variable, value in before:
                 variable.assign(value)
             self._mirrors.refresh(self._written)
-            if not self._step.uses_xla:
+            obstacle = obstacle_for(self._task, error)
+            if not self._uses_xla:
                 raise StaysOnOneDevice(obstacle) from error
-            self._step = ReplicatedStep(self._task, self._step.recipe, uses_xla=False)
+            self._uses_xla, self._variants = False, {}
             logs = self._run_or_undo(batch)
-            job.notice(
-                f"warning: {script_place()}: the replicas' {mode.value} step runs without XLA, which one device "
-                f"would use ({summary_of(error)})"
-            )
+            self._say_uncompiled(f"the replicas' {mode.value} step", summary_of(error))
             return logs
+        if self._to_keep:
+            (key, findings), self._to_keep = self._to_keep, None
+            kept.keep(job, key, {**findings, "replicas": kept.digest(step.trace(batch))})
+        if any(each.has_uncompiled_loops for each in step.compiled):
+            self._say_uncompiled(f"each loop in the replicas' {mode.value} step", "its state would cross an exchange")
         if mode is Mode.TRAIN and self._least_rows is None:
-            self._say_what_differs()
+            self._say_what_differs(step, batch.rows // group.replicas)
             self._trainable = list(map(id, adapter.model.trainable_weights))
         self._least_rows = min(self._least_rows or batch.rows, batch.rows // group.replicas * group.replicas)
         return logs
 
-    def _say_what_differs(self) -> None:
+    def _say_uncompiled(self, what: str, cause: str) -> None:
+        text = f"{what} runs without XLA, which one device would use ({cause})"
+        self._task.job.notice(f"warning: {script_place()}: {text}")
+
+    def _say_what_differs(self, step: ReplicatedStep, rows: int) -> None:
         job, adapter, _, group = self._task
         job.notice(f"fit runs on {group.replicas} replicas, which share each batch", warning=False)
         if self._has_noise:
-            kinds = ", ".join(safety.per_replica_layers(adapter)) or "The step's noise"
+            kinds = ", ".join(safety.noisy_layers(adapter)) or "The step's noise"
             job.notice(f"{kinds}: acts per replica, so numbers differ a little from one device's")
+        if step.has_own_statistics:
+            fix = (
+                "it cannot be synchronized inside a tf.function, a loop or a condition"
+                if step.synchronizes
+                else "for one device's, set `strategy.batch_norm: synchronized`"
+            )
+            job.notice(f"batch norm acts per replica, on {rows} rows, so numbers differ; {fix}")
         if adapter.optimizers() != adapter.inner_optimizers():
             job.notice("with loss scaling, replicas and one device may differ in which overflowing steps they skip")
 
@@ -231,6 +301,5 @@ class CheckedStep:
             self._check = None
 
 
-def _rules(holder: Verdict | ReplicatedStep) -> object:
-    recipe = holder.recipe
+def _rules(recipe: Recipe) -> object:
     return recipe._replace(merges=()), [(id(variable), merge) for variable, merge in recipe.merges]

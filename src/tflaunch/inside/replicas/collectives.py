@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
+from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.protocols import Nest, Tensor
 from tflaunch.inside.replicas.batches import Piece, concat
 from tflaunch.inside.replicas.group import Group
@@ -25,15 +26,29 @@ class Change(NamedTuple):
 
 
 def all_reduce(values: Sequence[Nest]) -> list[Nest]:
-    """Each value summed over the replicas, in the way that the strategy has for gradients. A None stays None."""
-    sums = list(values)
+    """Each value summed over the replicas, in the way that the strategy has for gradients. A None stays None.
+
+    No gradient flows through it.
+    """
+    sums, context = list(values), tf.distribute.get_replica_context()
     # A collective takes one dtype, and on GPUs it refuses bfloat16.
     for dtype in dict.fromkeys(value.dtype for value in values if value is not None):
         places = [place for place, value in enumerate(values) if value is not None and value.dtype == dtype]
         sent = [tf.cast(values[place], tf.float32) if dtype == tf.bfloat16 else values[place] for place in places]
-        for place, value in zip(places, tf.distribute.get_replica_context().all_reduce("SUM", sent)):
+        for place, value in zip(places, context.merge_call(_sum_each, args=tuple(sent))):
             sums[place] = _marked(tf.cast(value, dtype) if dtype == tf.bfloat16 else value)
     return sums
+
+
+def _sum_each(strategy: Any, *values: Nest) -> Nest:
+    # The context's own all_reduce registers a gradient for good, and with it keeps the whole model in memory.
+    return strategy.extended.batch_reduce_to("SUM", [(value, value) for value in values])
+
+
+def all_reduce_with_gradient(value: Tensor) -> Tensor:
+    (summed,) = all_reduce([tf.stop_gradient(value)])
+    graphs.RECORD_ON_TAPES.get()("all_reduce", [summed], [value], lambda gradient: [all_reduce_with_gradient(gradient)])
+    return cast(Tensor, summed)
 
 
 def total(group: Group, value: Tensor) -> Any:

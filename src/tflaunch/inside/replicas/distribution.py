@@ -14,8 +14,10 @@ from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.checked_step import CheckedStep, StaysOnOneDevice
 from tflaunch.inside.replicas.group import Group, Task
 from tflaunch.inside.replicas.mirrors import Mirrors
+from tflaunch.inside.replicas.reading_ahead import ReadAhead
 from tflaunch.inside.replicas.safety import Obstacle
 from tflaunch.inside.replicas.step_function import StepFunction
+from tflaunch.inside.watch import progress
 
 CALLS = {Mode.TRAIN: "fit", Mode.TEST: "evaluate", Mode.PREDICT: "predict"}
 # An `evaluate` or `predict` with fewer rows and fewer batches would not earn back its check and its traces.
@@ -45,6 +47,9 @@ class Distribution:
         self._batches = 0
         self._is_large = mode is Mode.TRAIN
         self._epoch_is_new = True
+        # Nothing is read ahead then, as a callback may change the input between epochs.
+        self.ends_epoch = False
+        self._ahead: ReadAhead | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -58,6 +63,7 @@ class Distribution:
                 stack.enter_context(self._mirrors.watching())
             else:
                 self.give_up(Obstacle("another thread's fit has the replicas", "fit one model at a time"))
+            stack.callback(lambda: self._ahead.drop() if self._ahead else None)
             yield
 
     def begin_epoch(self) -> None:
@@ -65,13 +71,14 @@ class Distribution:
 
     def step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
         """What one call of Keras's function does: a step for each of the next steps_per_execution batches."""
-        if not self.on_replicas or isinstance(self._replicated(function), Obstacle):
+        is_off = not self.on_replicas or isinstance(self._replicated(function), Obstacle)
+        if is_off and not (self._ahead and self._ahead.iterator is iterator):
             return self._step_off_replicas(function, iterator)
         if function.mode is Mode.TRAIN and not function.replicated:
             self.adapter.prepare(function.plain, iterator)
         results, left, batch = [], self.adapter.steps_per_execution(), None
         while left:
-            batch = batch or batches.next_batch(self.adapter, iterator)
+            batch = batch or self._next_batch(function, iterator)
             consistency.check_batch_size(self.group, batch)
             if batch is None:
                 break
@@ -92,6 +99,25 @@ class Distribution:
             return function.plain(given)
         results = [self._run(function, batch) for batch in parts]
         return batches.joined(results) if len(results) > 1 else results[0]
+
+    def _next_batch(self, function: StepFunction, iterator: DatasetIterator) -> Batch | None:
+        if self._ahead and self._ahead.iterator is iterator:
+            ahead, self._ahead = self._ahead, None
+            with progress.waiting_for_batch(self.job):
+                batch = ahead.batch()
+        else:
+            batch = batches.next_batch(self.adapter, iterator)
+        step = self._replicated(function)
+        is_one_step = function.mode is Mode.TRAIN and self.adapter.steps_per_execution() == 1
+        if batch and self.on_replicas and isinstance(step, CheckedStep) and is_one_step and not self.ends_epoch:
+            batch, scatter = step.scatter(batch), step.scatter
+
+            def read() -> Batch | None:
+                following = batches.next_batch(self.adapter, iterator)
+                return following and scatter(following)
+
+            self._ahead = ReadAhead(iterator, read)
+        return batch
 
     def _step_off_replicas(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
         logs = function.plain(iterator)

@@ -9,16 +9,22 @@ import tensorflow as tf
 
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.safety import Obstacle
+from tflaunch.inside.watch.failures import is_out_of_memory
 from tflaunch.protocol.messages import debug
 
 DECORATION = re.compile(r"\x1b\[\dm|\{\{function_node .*?\}\}|\(\d+\) [A-Z_]+:")
-FRAMING = ("File ", "Exception encountered", "Graph execution", "Detected at", "[[", "(", "Arguments", "in user")
+FRAMING = ("File ", "Exception encountered", "Graph execution", "Detected at", "[[", "(", "<", "Arguments", "in user")
 COUNTS = ("root error", "successful operations", "derived errors")
 
 
+def raise_if_final(task: Task, error: Exception) -> None:
+    """One device would need more memory still; and after a failed operation, other workers may be waiting in one."""
+    if is_out_of_memory(error) or (task.group.spans_workers and isinstance(error, tf.errors.OpError)):
+        raise error
+
+
 def obstacle_for(task: Task, error: Exception) -> Obstacle:
-    if task.group.spans_workers and isinstance(error, tf.errors.OpError):
-        raise error  # The other workers may be waiting in a collective.
+    raise_if_final(task, error)
     debug("".join(traceback.format_exception(type(error), error, error.__traceback__)))
     fix = "try `strategy: {all_reduce: copy}`" if "NCCL" in str(error) else "fix the cause of that error"
     return Obstacle(f"its step fails on the replicas ({summary_of(error)})", fix)

@@ -59,14 +59,12 @@ def has_own_code(adapter: ModelAdapter, mode: Mode) -> bool:
     return has_lambda or has_own_step_or_loss(adapter, mode) or not all(map(adapter.is_built_in, parts))
 
 
-def per_replica_layers(adapter: ModelAdapter) -> list[str]:
-    """The kinds of layer whose numbers differ from one device's."""
-    return sorted({type(layer).__name__ for layer in adapter.layers() if _acts_per_replica(adapter, layer)})
+def noisy_layers(adapter: ModelAdapter) -> list[str]:
+    """The kinds of layer that draw random numbers."""
+    return sorted({type(layer).__name__ for layer in adapter.layers() if _is_noisy(adapter, layer)})
 
 
-def _acts_per_replica(adapter: ModelAdapter, layer: Layer) -> bool:
-    if isinstance(layer, adapter.keras.layers.BatchNormalization):
-        return bool(layer.trainable and not getattr(layer, "synchronized", False))
+def _is_noisy(adapter: ModelAdapter, layer: Layer) -> bool:
     # Recurrent cells hold a seed even when they drop nothing.
     rates = [getattr(layer, name) for name in ("rate", "dropout", "recurrent_dropout") if hasattr(layer, name)]
     return adapter.draws_random_numbers(layer) and (any(rates) or not rates)

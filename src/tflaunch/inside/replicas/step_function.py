@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import tensorflow as tf
+
 from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.replicas.batches import Batch
@@ -27,6 +29,14 @@ class StepFunction:
         """Run a batch that has already been taken from Keras's iterator."""
         if batch.spec is None:
             return self.plain([batch.data] if self.mode is Mode.PREDICT else iter([batch.data]))
+        has_optionals = any(part is None for part in tf.nest.flatten(batch.data))
+        if self.mode is not Mode.PREDICT and self.adapter.steps_per_execution() == 1 and not has_optionals:
+            # Through Keras's own trace, whose random operations then go on from where they are.
+            with tf.device("/device:CPU:0"):
+                one = tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(batch.data))
+                iterator = iter(tf.data.experimental.from_variant(one, batch.spec))
+            return self.plain(iterator)
         if not self._for_one_batch:
             self._for_one_batch = TracedStep(self.adapter.step(self.mode), self.adapter.uses_xla())
-        return self._for_one_batch(batch)
+        with self.adapter.keeping_seeds():
+            return self._for_one_batch(batch)

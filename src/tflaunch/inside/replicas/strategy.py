@@ -33,26 +33,29 @@ def planned(job: Job) -> Strategy | None:
         return strategies.planned
 
 
-class _LocalStrategy:
-    strategy: Strategy | None = None
+class _LocalStrategies:
+    def __init__(self) -> None:
+        self.by_devices: dict[tuple[str, ...], Strategy] = {}
 
 
 def local(job: Job) -> Strategy | None:
     """A strategy over this process's replicas alone, so that no other worker is waited for. None if there is one."""
-    whole, kept, strategies = planned(job), job.state(_LocalStrategy), job.strategies
+    whole = planned(job)
     if whole is None or len(whole.extended.worker_devices) == 1:
         return None
-    if job.plan.strategy != "multi_worker":
-        return whole
+    return by_copies(job, whole.extended.worker_devices) if job.plan.strategy == "multi_worker" else whole
+
+
+def by_copies(job: Job, devices: tuple[str, ...]) -> Strategy:
+    kept, strategies = job.state(_LocalStrategies).by_devices, job.strategies
     with strategies.lock:
-        if kept.strategy is None:
+        if devices not in kept:
             stage, strategies.stage = strategies.stage, PlannedStrategy.BUILDING
             try:
-                devices = list(whole.extended.worker_devices)
-                kept.strategy = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+                kept[devices] = tf.distribute.MirroredStrategy(list(devices), tf.distribute.ReductionToOneDevice())
             finally:
                 strategies.stage = stage
-        return kept.strategy
+        return kept[devices]
 
 
 def local_devices() -> list[str]:

@@ -80,24 +80,33 @@ class Pass:
     """One device's or one replica's way through a step, while that is traced. One device has no `piece`."""
 
     def __init__(
-        self, task: Task, piece: Piece | None, powers: Any, *, gathers: bool = False, notes: Notes | None = None
+        self,
+        task: Task,
+        piece: Piece | None,
+        powers: Any,
+        *,
+        gathers: bool = False,
+        synchronizes: bool = False,
+        notes: Notes | None = None,
     ) -> None:
         self.task = task
         self.piece = piece
         self.gathers = gathers
         self.notes = notes
-        # The step's graph, and while a forward pass is traced for XLA, also the graph of that.
-        self.graphs = [graphs.current_graph()]
         self.gathered: dict[int, tuple[Tensor, Nest]] = {}
-        # The outputs of compiled passes that have several. A tape cannot see how one of them leads to another.
-        self.compiled_outputs: dict[int, Tensor] = {}
+        # Whether batch norm is to use the whole batch's statistics, and whether some layer has used the piece's.
+        self.synchronizes = synchronizes
+        self.has_own_statistics = False
+        # By the id of a moving variance: the factor that makes this batch's variance unbiased.
+        self.corrections: dict[int, Tensor] = {}
+        self._graph = graphs.current_graph()
         self._powers = powers
         self._losses = 0
         self._within: set[str] = set()
 
     def is_in_own_graph(self) -> bool:
         """False in the script's own tf.function or tf.cond, where replicas cannot meet and whose trace may be kept."""
-        return any(graph is graphs.current_graph() for graph in self.graphs)
+        return self._graph is graphs.current_graph()
 
     def weight_of(self, loss: Loss) -> Any:
         """What this replica's value of the next loss counts for, in the whole batch's."""

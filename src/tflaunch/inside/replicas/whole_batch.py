@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from tflaunch.inside.compat import graphs
-from tflaunch.inside.compat.model import Computation, ModelAdapter
+from tflaunch.inside.compat.model import Computation, Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.job import Job
 from tflaunch.inside.replicas import collectives
@@ -28,24 +28,30 @@ ARGUMENTS = ("x", "y", "y_pred", "sample_weight")
 ACROSS_ROWS = {"dice", "tversky", "circle", "pearson_correlation", "concordance_correlation"}
 
 
-def is_needed(adapter: ModelAdapter) -> bool:
-    """Whether the loss and metrics must see all rows at once, as they do unless they are known to go row by row."""
-    if adapter.overrides("compute_loss", "compute_metrics"):
-        return True
+def ways(adapter: ModelAdapter, mode: Mode) -> list[bool]:
+    """Whether to give the loss and metrics all rows at once: the ways for a check to try, the likelier first."""
     losses = adapter.compiled_losses()
-    return (
+    parts = (*losses, *adapter.compiled_metrics())
+    is_needed = (
         len(losses) > 1
         or any(getattr(loss.owner, "reduction", None) not in MEANS for loss in losses)
-        or not all(_row_by_row(adapter, each) for each in (*losses, *adapter.compiled_metrics()))
+        or any(_is_keras_own(adapter, each) and not _row_by_row(each) for each in parts)
     )
+    if is_needed:  # Keras's own losses that need all rows may not show it on a few.
+        return [True, False] if adapter.overrides(f"{mode.value}_step", "compute_loss", "compute_metrics") else [True]
+    is_known = all(_is_keras_own(adapter, each) for each in parts)
+    return [False, True] if is_known and not adapter.overrides("compute_loss", "compute_metrics") else [True, False]
 
 
-def _row_by_row(adapter: ModelAdapter, computation: Computation) -> bool:
-    owner, function, options = computation
-    if not adapter.is_built_in(owner) or options.get("ignore_class") is not None or options.get("axis", -1) == 0:
+def _is_keras_own(adapter: ModelAdapter, computation: Computation) -> bool:
+    return all(map(adapter.is_built_in, (part for part in computation[:2] if part is not None)))
+
+
+def _row_by_row(computation: Computation) -> bool:
+    _, function, options = computation
+    if options.get("ignore_class") is not None or options.get("axis", -1) == 0:
         return False
-    name = getattr(function, "__name__", None)
-    return function is None or (adapter.is_built_in(function) and name is not None and name not in ACROSS_ROWS)
+    return function is None or getattr(function, "__name__", None) not in (None, *ACROSS_ROWS)
 
 
 def replacements(task: Task) -> list[tuple[object, str, Callable[..., Nest]]]:
@@ -127,6 +133,8 @@ def _whole(current: Pass, structure: Nest, with_gradient: bool) -> Nest:
 
     def spliced(own: Any) -> Nest:
         if not tf.is_tensor(own):
+            if own is not None and not isinstance(own, (int, float, str)):
+                raise ValueError(f"its loss needs the whole batch, and the replicas cannot join a {type(own).__name__}")
             return own
         if id(own) not in current.gathered:
             current.gathered[id(own)] = own, collectives.gather(current.task.group, own)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tflaunch.inside import ownership
 from tflaunch.inside.compat import checkpoints as compat
 from tflaunch.inside.compat.checkpoints import UNCOMPARED_SETTINGS
 from tflaunch.inside.compat.definitions import Definition
@@ -28,7 +29,6 @@ from tflaunch.inside.resume import state
 from tflaunch.inside.resume.recognition import CHANCE, INPUT_VALUE, OUTPUT, VALUE
 from tflaunch.inside.resume.values.digest import SCALARS, Digest, checksum, config_of, is_drawn, is_variable
 from tflaunch.inside.resume.values.reach import Holder, Reach, attributes_of
-from tflaunch.inside.watch import ownership
 from tflaunch.inside.watch.hooks import watcher_of
 
 # These change what fit prints or how fast it reads, or are compared in another way.
@@ -198,7 +198,7 @@ def can_be_traced(adapter: ModelAdapter) -> bool:
 def trace_of(job: Job, function: StepFunction, batch: Batch, spec: Nest, validates: bool) -> StepTrace:
     """On one device. This builds the model and its optimizer, as the first step would."""
     adapter, traces = function.adapter, job.state(_Traces).kept.setdefault(function, {})
-    with compat.keras2_seeds_kept(adapter.layers()):
+    with adapter.keeping_seeds():
         if repr(spec) not in traces:
             # Keras's own function keeps this trace, and trains with it.
             own = None if traces else compat.untraced_step_of(function.plain)

@@ -16,9 +16,9 @@ from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.job import Job
 from tflaunch.inside.notices import script_place
+from tflaunch.inside.ownership import Author, author_of_frame
 from tflaunch.inside.patches import Feature, Patch
 from tflaunch.inside.watch.hooks import watcher_of
-from tflaunch.inside.watch.ownership import Author, author_of_frame
 
 UNSAVED_DRAWS = (
     "warning: the training step draws from tf.random, whose state cannot be saved, so the numbers will "

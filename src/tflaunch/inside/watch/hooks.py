@@ -15,8 +15,8 @@ from typing import Any
 from tflaunch.inside.compat.autograph import unconverted
 from tflaunch.inside.imports import hide_own_frames
 from tflaunch.inside.job import Job
+from tflaunch.inside.ownership import Author, author_of_frame
 from tflaunch.inside.watch import readers
-from tflaunch.inside.watch.ownership import Author, author_of_frame
 from tflaunch.inside.watch.process import Process
 from tflaunch.inside.watch.watcher import Watcher
 from tflaunch.protocol.errors import SpecError

@@ -129,7 +129,7 @@ class _Fit:
     def _say_diverged(self) -> None:
         step = f"by step {self._readings[-1].step + 1} of" if self._readings else "in"
         text = f"the loss of {self._model} became NaN or infinite {step} epoch {self._epoch}"
-        self._job.notice(f"warning: {text}" + (f", in {self._job.test}" if self._job.test else ""))
+        self._job.notice(f"warning: {text}" + (f", in {self._job.test.name}" if self._job.test else ""))
         if self._job.test:  # It may be meant, so it does not mark the whole run.
             return
         with contextlib.suppress(FileExistsError), open(os.path.join(self._folder, DIVERGED), "x") as file:
@@ -236,14 +236,20 @@ def _end_epoch(job: Job, deliver: Callable[..., object], callbacks: object, epoc
     return returned
 
 
-def _fetch(job: Job, fetch: Callable[[object], object], iterator: object) -> object:
+@contextlib.contextmanager
+def waiting_for_batch(job: Job) -> Iterator[None]:
     """Where the fetch is part of the step's graph, this runs only as that is traced, and the wait stays unknown."""
-    start, batch = time.monotonic(), fetch(iterator)
+    start = time.monotonic()
+    yield
     fit = job.state(_Fits).stepping.get(threading.get_ident())
     if fit and sys.modules["tensorflow"].executing_eagerly():
         fit.fetches += 1
         fit.fetching_s += time.monotonic() - start
-    return batch
+
+
+def _fetch(job: Job, fetch: Callable[[object], object], iterator: object) -> object:
+    with waiting_for_batch(job):
+        return fetch(iterator)
 
 
 # Only a report shows it, and for a report the launcher has made the file.

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tflaunch.inside.watch.ownership import Author, author_of, package_of
+from tflaunch.inside.ownership import Author, author_of, package_of
 from tflaunch.inside.watch.process import Process
 from tflaunch.reuse import fingerprint, inputs
 from tflaunch.reuse.fingerprint import Entry, Log

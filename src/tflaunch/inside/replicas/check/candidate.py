@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Tuple
 
@@ -29,56 +30,66 @@ MERGES = (Merge.MEAN, Merge.SUM, Merge.MAX, Merge.MIN)
 MOST_ATTEMPTS = 6
 
 
-class Candidate(Traces):
+@dataclasses.dataclass
+class Findings:
     """`difference` is the first thing that came out wrong, and `wrong_logs` are the logs and metrics that did."""
 
+    powers: Powers
+    zero_losses: set[int]
+    has_powers: bool = False
+    # The merges that still match, for each "variable N" and "log N". The first is the likeliest.
+    merges: dict[str, list[Merge]] = dataclasses.field(default_factory=dict)
+    difference: str | None = None
+    wrong_logs: set[str] = dataclasses.field(default_factory=set)
+
+
+class Candidate(Traces):
     def __init__(self, task: Task, one_device: OneDevice, variables: Variables, gathers: bool) -> None:
         super().__init__(self._step)
         self.gathers = gathers
-        self.difference: str | None = None
         self.error: Exception | None = None
-        self.wrong_logs: set[str] = set()
         self.computes_loss = False
+        losses = one_device.notes.losses
+        added = {number for number, loss in enumerate(losses) if loss.layer}
+        self.found = Findings(tuple(loss.usual_power for loss in losses), added)
         self._task = task
         self._one_device = one_device
         self._variables = variables
-        self._powers: Powers = tuple(loss.usual_power for loss in one_device.notes.losses)
-        self._has_powers = False
-        self._zero_losses = {number for number, loss in enumerate(one_device.notes.losses) if loss.layer}
         self._raw_logs: list[str] = []
         self._by_rows: set[int] | None = None
-        # The merges that still match, for each "variable N" and "log N". The first is the likeliest.
-        self._merges: dict[str, list[Merge]] = {}
 
     def trace(self, rows: Batch) -> Rerun:
-        rerun = self.rerun(rows, tf.constant(1.0), tf.constant(self._powers, tf.float32))
+        rerun = self.rerun(rows, tf.constant(1.0), tf.constant(self.found.powers, tf.float32))
         if self._by_rows is None:
             self._by_rows = changed_by_rows(rerun.concrete.graph)
-            self._merges = {name: list(MERGES) for name in self._raw_logs}
-            self._merges.update({name: self._possible_merges(each) for name, each in self._written().items()})
+        if not self.found.merges:
+            self.found.merges.update({name: list(MERGES) for name in self._raw_logs})
+            self.found.merges.update({name: self._possible_merges(each) for name, each in self._written().items()})
         return rerun
 
     def examine(self, reference: Reference) -> None:
-        seen = self._run(reference, self._powers)
-        difference = self._first_difference(reference, seen, self._powers)
-        if difference and not self._has_powers and (other := self._other_powers(reference, seen)):
-            (self._powers, seen), difference = other, None
-        self._has_powers = True
-        self._zero_losses -= {number for number in self._zero_losses if reference.values[f"loss {number}"].any()}
+        seen = self._run(reference, self.found.powers)
+        difference = self._first_difference(reference, seen, self.found.powers)
+        if difference and not self.found.has_powers and (other := self._other_powers(reference, seen)):
+            (self.found.powers, seen), difference = other, None
+        self.found.has_powers = True
+        self.found.zero_losses -= {
+            number for number in self.found.zero_losses if reference.values[f"loss {number}"].any()
+        }
         wrong_variable = self._narrow_merges(reference, seen)
-        self.difference = self.difference or difference or wrong_variable
+        self.found.difference = self.found.difference or difference or wrong_variable
 
     def recipe(self) -> Recipe:
         chosen = [(each, self._merge_of(name, each)) for name, each in self._written().items()]
-        logs = {int(name.split()[1]): self._merges[name][0] for name in self._raw_logs}
-        return Recipe(self.gathers, self._powers, [pair for pair in chosen if pair[1] is not Merge.SAME], logs)
+        logs = {int(name.split()[1]): each[0] for name, each in self.found.merges.items() if name.startswith("log")}
+        return Recipe(self.gathers, self.found.powers, [pair for pair in chosen if pair[1] is not Merge.SAME], logs)
 
     def unseen(self) -> str | None:
         """What the checks could not tell from a mean or a sum, as it stayed zero."""
-        for number in sorted(self._zero_losses):
+        for number in sorted(self.found.zero_losses):
             return f"the loss that the layer {self._one_device.notes.losses[number].layer} adds stayed zero"
         for name, variable in self._written().items():
-            merges, weight = self._merges[name], self._variables.of_keras.get(key(variable))
+            merges, weight = self.found.merges[name], self._variables.of_keras.get(key(variable))
             is_declared = weight is not None and self._task.adapter.aggregation_of(weight)
             is_open = merges[0] is not Merge.SAME and {Merge.MEAN, Merge.SUM} <= set(merges)
             if is_open and not (is_declared or key(variable) in self._variables.metrics or "moving_" in variable.name):
@@ -87,8 +98,8 @@ class Candidate(Traces):
 
     def open_logs(self) -> list[str]:
         """The logs that could be a mean or a sum, as they stayed zero."""
-        names = [name for name in self._raw_logs if {Merge.MEAN, Merge.SUM} <= set(self._merges[name])]
-        return sorted({self._one_device.log_names[int(name.split()[1])] for name in names} - self.wrong_logs)
+        names = [name for name in self._raw_logs if {Merge.MEAN, Merge.SUM} <= set(self.found.merges[name])]
+        return sorted({self._one_device.log_names[int(name.split()[1])] for name in names} - self.found.wrong_logs)
 
     def _step(self, data: Nest, damping: Tensor, powers: Tensor) -> Nest:
         task, results = self._task, MetricResults(self._task)
@@ -109,7 +120,7 @@ class Candidate(Traces):
             return Pass(task, piece, powers, gathers=self.gathers, notes=Notes(damping))
 
         with task.adapter.showing_batch_statistics():
-            outputs = on_replicas.trace(task, data, make_pass, run, results.replacements)
+            outputs = on_replicas.trace(task, batches.scatter(task.group, data), make_pass, run, results.replacements)
         return [observing.of_outputs(batches.joined(outputs))] if task.mode is Mode.PREDICT else outputs
 
     def _run(self, reference: Reference, powers: Powers) -> list[Observed]:
@@ -143,9 +154,11 @@ class Candidate(Traces):
 
     def _other_powers(self, reference: Reference, seen: list[Observed]) -> tuple[Powers, list[Observed]] | None:
         """Take each loss as whatever comes nearest to one device's value; failing that, each tape's as a sum."""
-        losses, tried = self._one_device.notes.losses, {self._powers}
+        losses, tried = self._one_device.notes.losses, {self.found.powers}
         while len(tried) < MOST_ATTEMPTS:
-            nearest = tuple(_nearest_power(reference, seen, f"loss {n}", power) for n, power in enumerate(self._powers))
+            nearest = tuple(
+                _nearest_power(reference, seen, f"loss {n}", power) for n, power in enumerate(self.found.powers)
+            )
             usual = tuple(new if loss.layer else loss.usual_power for loss, new in zip(losses, nearest))
             sums = tuple(new if loss.layer else recipe.SUM for loss, new in zip(losses, nearest))
             if (powers := next((each for each in (nearest, usual, sums) if each not in tried), None)) is None:
@@ -159,15 +172,15 @@ class Candidate(Traces):
     def _narrow_merges(self, reference: Reference, seen: list[Observed]) -> str | None:
         """Keep the merges that give one device's value. Returns a variable for which none does."""
         written, wrong = self._written(), None
-        for name, merges in self._merges.items():
+        for name, merges in self.found.merges.items():
             if name not in seen[0] or name not in reference.values:
                 continue
             if matching := reference.matches(name, {each: _merged(reference, seen, name, each) for each in merges}):
-                self._merges[name] = matching
+                self.found.merges[name] = matching
             elif name not in written:
-                self.wrong_logs.add(self._one_device.log_names[int(name.split()[1])])
+                self.found.wrong_logs.add(self._one_device.log_names[int(name.split()[1])])
             elif key(written[name]) in self._variables.metrics:
-                self.wrong_logs.add(self._variables.metrics[key(written[name])].name)
+                self.found.wrong_logs.add(self._variables.metrics[key(written[name])].name)
             else:
                 wrong = wrong or f"the new value of {self._variables.name(written[name])}"
         return wrong
@@ -192,13 +205,13 @@ class Candidate(Traces):
         return list(dict.fromkeys([*([] if is_by_rows else [Merge.SAME]), *usual, *MERGES]))
 
     def _merge_of(self, name: str, variable: Storage) -> Merge:
-        merges, metrics = self._merges[name], self._variables.metrics
+        merges, metrics = self.found.merges[name], self._variables.metrics
         if merges[0] is Merge.SUM and Merge.MEAN in merges and key(variable) in metrics:
             # It stayed zero. If the metric's count is not a sum over the replicas, neither is its total.
             siblings = [
                 other for other, each in self._written().items() if metrics.get(key(each)) is metrics[key(variable)]
             ]
-            if any(Merge.SUM not in self._merges[other] for other in siblings):
+            if any(Merge.SUM not in self.found.merges[other] for other in siblings):
                 return Merge.MEAN
         return merges[0]
 

@@ -18,6 +18,7 @@ from tflaunch.inside.replicas.check.rerun import Rerun
 from tflaunch.inside.replicas.check.variables import Start, Variables
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.tracing import Notes, Pass, TracedStep
+from tflaunch.inside.watch.failures import is_out_of_memory
 
 Option = TypeVar("Option")
 # How far a weight is nudged to imitate rounding: about half a unit in the last place in half precision and TF32, and
@@ -25,6 +26,11 @@ Option = TypeVar("Option")
 NUDGE_BFLOAT16, NUDGE_FLOAT16, NUDGE_GPU, NUDGE_CPU = 2.0**-9, 2.0**-11, 2.0**-14, 2.0**-17
 # Loss scaling starts so high that gradients may overflow.
 DAMPINGS = (1.0, 2.0**-8, 2.0**-16)
+NO_ROOM = "its rows do not fit in one GPU's memory"
+
+
+class NoRoom(Exception):
+    pass
 
 
 class Traces:
@@ -67,15 +73,12 @@ class OneDevice(Traces):
 class Reference:
     """In a cluster it is the chief's, so that every worker reaches the same verdict."""
 
-    def __init__(
-        self, task: Task, rerun: Rerun, rows: Batch, variables: Variables, start: Start, on_host: bool
-    ) -> None:
+    def __init__(self, task: Task, rerun: Rerun, rows: Batch, variables: Variables, start: Start) -> None:
         self.rows = rows
         self.start = start
         self._task = task
         self._rerun = rerun
         self._variables = variables
-        self._on_host = on_host
         self._nudge = _nudge(task, rerun.dtypes)
         self._gradient_sizes: dict[str, int] = {}
         for damping in DAMPINGS:
@@ -117,25 +120,19 @@ class Reference:
 
     def _run(self, nudge: float = 0.0) -> Observed:
         self.start.apply(nudge)
-        problem = None
         try:
-            observed = self._observe(nudge)
+            observed: Observed | str = self._observe()
         except tf.errors.OpError as error:
-            observed, problem = {}, error
-        chiefs, *others = self._task.group.agree("check on one device", None if problem else observed)
-        if chiefs is None or None in others:
-            raise ValueError(problem.message if problem else "the check fails on another worker")
+            observed = NO_ROOM if is_out_of_memory(error) else error.message
+        chiefs, *others = answers = self._task.group.agree("check on one device", observed)
+        if NO_ROOM in answers:
+            raise NoRoom
+        if isinstance(chiefs, str) or any(isinstance(each, str) for each in others):
+            raise ValueError(observed if isinstance(observed, str) else "the check fails on another worker")
         return chiefs
 
-    def _observe(self, nudge: float) -> Observed:
-        try:
-            tensors = self._rerun([self.rows.data, self.damping], self.start.stand_ins, self._on_host)
-        except (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError):
-            if not self._on_host:
-                raise
-            self._on_host = False  # Some operations exist only for GPUs.
-            self.start.apply(nudge)
-            return self._observe(nudge)
+    def _observe(self) -> Observed:
+        tensors = self._rerun([self.rows.data, self.damping], self.start.stand_ins)
         self._gradient_sizes = {
             name: int(np.prod(each.dense_shape if isinstance(each, tf.IndexedSlices) else each.shape))
             for name, each in tensors.items()

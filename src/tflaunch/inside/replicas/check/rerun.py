@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.protocols import Nest, Storage, Tensor
-from tflaunch.inside.replicas.adjustments import USES_BATCH_STATISTICS
+from tflaunch.inside.replicas.batch_norm import USES_BATCH_STATISTICS
 
 NOISE = re.compile(r"Random|Multinomial|TruncatedNormal|Shuffle$|Sampler$|SampleDistorted|^Stateful(Uniform|Standard)")
 # Operations whose first input is the shape of their noise.
@@ -40,7 +40,7 @@ class Rerun:
         functions = [main, *library]
         suffix = f"_check_{next(_copies)}"
         names = {each.signature.name: each.signature.name + suffix for each in functions}
-        self.has_noise = self.has_other_noise = self.calls_python = False
+        self.has_noise = self.has_other_noise = self.has_batch_norm = self.calls_python = False
         self.irreversible: str | None = None
         self.dtypes: set[int] = set()
         for function in functions:
@@ -49,7 +49,7 @@ class Rerun:
             graphs.add_function(function)
         self._names = [each.signature.name for each in functions]
 
-    def __call__(self, arguments: Sequence[Nest], stand_ins: Mapping[int, Storage], on_host: bool = False) -> Nest:
+    def __call__(self, arguments: Sequence[Nest], stand_ins: Mapping[int, Storage]) -> Nest:
         """`stand_ins` are used in place of the variables whose handles have these ids."""
         captured = [
             stand_ins[id(each)].handle if id(each) in stand_ins else each for each in self.concrete.captured_inputs
@@ -57,13 +57,12 @@ class Rerun:
         given = [each for each in tf.nest.flatten(arguments, expand_composites=True) if each is not None]
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
         config.graph_options.rewrite_options.disable_meta_optimizer = True  # It would cost more than it saves.
-        with tf.device("/device:CPU:0" if on_host else None):
-            outputs: list[Tensor] = tf.raw_ops.StatefulPartitionedCall(
-                args=[*given, *captured],
-                Tout=[each.dtype for each in self.concrete.outputs],
-                f=self._names[0],
-                config_proto=config.SerializeToString(),
-            )
+        outputs: list[Tensor] = tf.raw_ops.StatefulPartitionedCall(
+            args=[*given, *captured],
+            Tout=[each.dtype for each in self.concrete.outputs],
+            f=self._names[0],
+            config_proto=config.SerializeToString(),
+        )
         return tf.nest.pack_sequence_as(self.concrete.structured_outputs, outputs or [], expand_composites=True)
 
     def close(self) -> None:
@@ -81,7 +80,7 @@ class Rerun:
                 self.dtypes.add(node.attr["T"].type)
             if node.op == "Const" and USES_BATCH_STATISTICS in node.name:
                 node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(False))
-                self.has_noise = True
+                self.has_batch_norm = True
             elif FIXABLE_NOISE.fullmatch(node.op):
                 _fix_noise(function, node)
                 self.has_noise = True

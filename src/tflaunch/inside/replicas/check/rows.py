@@ -3,54 +3,50 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable
+import math
 from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.inside.compat.protocols import Nest
+from tflaunch.inside.compat.protocols import Graph, Nest
 from tflaunch.inside.replicas import batches
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.group import Group, Task
 
-SMALL_BATCH, SMALL_MODEL, MOST_BYTES = 2**20, 2**26, 2**24
+# A check may take as many rows as make this many bytes of tensors, of which it holds a part at any one time.
+MOST_BYTES = 2**28
 MOST_SAMPLES, MOST_PARTS = 3, 16
+# Uncompiled, as in a check, a row takes up to so many times the memory that it takes in the step.
+COST_OF_A_ROW, COST_OF_A_COMPILED_ROW = 2, 6
 
 
-def plans(task: Task, batch: Batch, has_own_code: bool) -> list[tuple[int, ...]]:
-    """The sizes of a first check's samples. Each further plan is for a model that fails on the one before it."""
-    assert batch.rows
-    few = _few(task.group, batch.rows)
-    if not has_own_code:
-        return list(dict.fromkeys([(few,), (batch.rows,)]))
-    many = _many(task, batch)
-    large = (many,) * min(MOST_SAMPLES, batch.rows // many)
-    # Large pieces may hide what small ones show: each may hold the batch's maximum, for example.
-    small = (few,) * 2 if few < many else ()
-    return list(dict.fromkeys([large + small, large, (few,), (batch.rows,)]))
+def plans(task: Task, batch: Batch, piece: int, graph: Graph | None) -> list[tuple[int, ...]]:
+    """The sizes of a first check's samples. Each further plan is for a model that fails on the one before it.
 
-
-def _few(group: Group, rows: int) -> int:
-    """Enough for pieces of unequal size and, where possible, no more than a replica takes of the batch."""
-    replicas = group.replicas
-    return min(rows, 2 * replicas + 1, max(rows // replicas, replicas + 1) if group.on_gpus else rows)
-
-
-def _many(task: Task, batch: Batch) -> int:
-    """For the script's own code, which may mix rows only once there are enough of them.
-
-    All of a small model's batch, whose one-device step the host can run. Else half of what a replica takes.
+    `piece` is a replica's rows. `graph` is one device's trace, given for a step with the script's own code.
     """
-    adapter, group = task.adapter, task.group
     assert batch.rows
-    size = _bytes(tf.nest.flatten(batch.data, expand_composites=True))
-    is_small = size <= SMALL_BATCH and _bytes(map(adapter.storage, adapter.model.variables)) <= SMALL_MODEL
-    count = batch.rows if is_small else min(batch.rows // (2 * group.replicas), batch.rows * MOST_BYTES // max(size, 1))
-    return max(_few(group, batch.rows), count - (count % group.replicas == 0))  # Pieces of unequal size show more.
+    replicas = task.group.replicas
+    # Enough for pieces of unequal size and, where possible, no more than a replica takes of the batch.
+    few = min(batch.rows, 2 * replicas + 1, max(piece, replicas + 1))
+    if graph is None:
+        return list(dict.fromkeys([(few,), (max(few, piece),)]))
+    # The script's code may mix rows only once there are enough of them.
+    affordable = min(batch.rows, batch.rows * MOST_BYTES // max(_bytes_made(graph, batch), 1))
+    many = max(affordable, piece // (COST_OF_A_COMPILED_ROW if task.adapter.uses_xla() else COST_OF_A_ROW))
+    uneven = max(few, many - (many % replicas == 0))  # Pieces of unequal size show more.
+    large = (uneven,) * min(MOST_SAMPLES, batch.rows // uneven)
+    # Large pieces may hide what small ones show: each may hold the batch's maximum, for example.
+    small = (few,) * 2 if few < uneven else ()
+    return list(dict.fromkeys([large + small, large, (few,), (max(few, piece, affordable),)]))
 
 
-def _bytes(tensors: Iterable[Any]) -> int:
-    return sum(int(tf.size(each, tf.int64)) * each.dtype.size for each in tensors if each is not None)
+def _bytes_made(graph: Any, batch: Batch) -> int:
+    """By all of a step's operations. A size that the trace leaves open is taken to be the batch's largest."""
+    parts = (part for part in tf.nest.flatten(batch.data, expand_composites=True) if part is not None)
+    largest = max(size for part in parts for size in (1, *part.shape))
+    made = (each for operation in graph.get_operations() for each in operation.outputs if each.shape.rank)
+    return sum(each.dtype.size * math.prod(largest if size is None else size for size in each.shape) for each in made)
 
 
 def sample(group: Group, batch: Batch, count: int, number: int) -> Batch:

@@ -19,6 +19,9 @@ from tflaunch.inside.replicas.metrics import leaf_metrics
 from tflaunch.inside.replicas.mirrors import Mirrors, copy_on
 from tflaunch.inside.replicas.tracing import Notes
 
+# Far more than rounding, and too little to change what the step does with its rows.
+SHIFT = 0.02
+
 
 def key(variable: Storage) -> int:
     return id(variable.handle)
@@ -74,6 +77,7 @@ class Start:
         self._saved: dict[int, tuple[Storage, Any]] = {}
         # The variables that the step only reads are never changed, as another thread may be using the model.
         self.stand_ins: dict[int, Storage] = {}
+        self._shift = 0.0
         self._written = set(map(key, variables.written))
         # A weight or a factor that is zero for now would hide the part of the step behind it.
         self._filled = {
@@ -89,17 +93,20 @@ class Start:
 
     def value_of(self, variable: Storage) -> Any:
         value = self._saved[key(variable)][1]
-        return _noise(value, 0.01, offset=0.02) if key(variable) in self._filled else value
+        value = _noise(value, 0.01, offset=0.02) if key(variable) in self._filled else value
+        return _scaled(value, self._shift) if self._shift and key(variable) in self._nudged else value
+
+    def shift(self) -> None:
+        """From now on, start from weights that are a little different."""
+        self._save(self._nudged)
+        self._shift += SHIFT
 
     def apply(self, nudge: float = 0.0) -> None:
         """Set the variables, with each weight off by about this fraction."""
         self._save(self._nudged if nudge else ())
         for variable, _ in self._saved.values():
             value = self.value_of(variable)
-            is_nudged = nudge and key(variable) in self._nudged
-            self._assign(
-                variable, (value * _noise(value, nudge, 1.0, "float32")).astype(value.dtype) if is_nudged else value
-            )
+            self._assign(variable, _scaled(value, nudge) if nudge and key(variable) in self._nudged else value)
 
     def restore(self) -> None:
         for variable, value in self._saved.values():
@@ -118,6 +125,10 @@ class Start:
         for copy in (self.stand_ins.get(key(variable), first), *others):
             with tf.device(copy.device):
                 copy.assign(value, read_value=False)
+
+
+def _scaled(value: Any, fraction: float) -> Any:
+    return (value * _noise(value, fraction, 1.0, "float32")).astype(value.dtype)
 
 
 def _noise(like: Any, size: float, offset: float, dtype: Any = None) -> Any:

@@ -24,6 +24,7 @@ from tflaunch.inside.compat import checkpoints as compat
 from tflaunch.inside.compat.checkpoints import KERAS_SETTINGS
 from tflaunch.inside.compat.protocols import Variable
 from tflaunch.inside.job import Job
+from tflaunch.inside.ownership import is_projects
 from tflaunch.inside.resume.values.digest import GENERATORS, is_variable, random_state_of
 from tflaunch.inside.resume.values.reach import (
     MISSING,
@@ -33,7 +34,6 @@ from tflaunch.inside.resume.values.reach import (
     attributes_of,
     checksum_of,
 )
-from tflaunch.inside.watch.ownership import is_projects
 from tflaunch.protocol.errors import SpecError
 
 # A saved value that is not plain data is a tuple of TAG, its kind and its parts.

@@ -20,10 +20,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tflaunch.inside import ownership
 from tflaunch.inside.compat import checkpoints as compat
 from tflaunch.inside.compat.datasets import name_of
 from tflaunch.inside.compat.definitions import Definition, input_nodes
-from tflaunch.inside.watch import datasets, ownership
+from tflaunch.inside.watch import datasets
 from tflaunch.protocol.messages import debug
 from tflaunch.reuse.inputs import Project
 

@@ -22,6 +22,7 @@ import tensorflow as tf
 
 from tflaunch.inside.compat import checkpoints as compat
 from tflaunch.inside.compat.checkpoints import KERAS_SETTINGS, SET_BY_KERAS
+from tflaunch.inside.ownership import is_projects, is_projects_file
 from tflaunch.inside.resume.values.digest import (
     BY_REPR,
     GENERATORS,
@@ -31,7 +32,6 @@ from tflaunch.inside.resume.values.digest import (
     is_variable,
     random_state_of,
 )
-from tflaunch.inside.watch.ownership import is_projects, is_projects_file
 
 MISSING = object()
 # A longer container is data, which is compared as a whole.

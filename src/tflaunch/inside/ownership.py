@@ -10,7 +10,7 @@ from types import FrameType
 
 from tflaunch.reuse.packages import installed_in, split_installed
 
-_TFLAUNCH = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + "/"
+_TFLAUNCH = os.path.dirname(os.path.dirname(__file__)) + "/"
 _PYTHON = os.path.dirname(os.__file__) + "/"
 # These are packages wherever they are, even in a checkout.
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "numpy")
