@@ -65,6 +65,8 @@ def run(name, folder):
     )
 
 
+if os.environ.get("CORPUS_XLA"):
+    keras.Model._resolve_auto_jit_compile = lambda model: all(each.supports_jit for each in model._flatten_layers())
 keras.layers.Dense.call = tf.autograph.experimental.do_not_convert(witnessed_call)
 sys.path.insert(0, str(CORPUS))
 for script in sys.argv[2:]:

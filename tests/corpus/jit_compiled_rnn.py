@@ -1,4 +1,4 @@
-"""A loop, which XLA cannot compile apart from its backward pass."""
+"""A loop, which XLA compiles together with its backward pass."""
 
 import keras
 from common import fit, x, y

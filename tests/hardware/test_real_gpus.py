@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.hardware import two_gpus
 from tests.support import BIN, ROOT, Machine
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TFLAUNCH_TEST_GPUS"), reason="needs real GPUs: make test-gpu")
@@ -72,6 +73,17 @@ def test_the_app_trains_on_two_replicas(real, across_gpus):
     finished = real.tflaunch("run", ROOT / "app/train.py")
     assert "fit runs on 2 replicas" in finished.stderr
     assert float(re.search(r"held-out accuracy: (\S+)", finished.stdout)[1]) >= 0.95
+
+
+@pytest.mark.parametrize("model", two_gpus.MODELS)
+def test_two_gpus_get_one_gpus_numbers_with_less_memory(real, pairs, model):
+    """On Ampere and later this is in TF32, TensorFlow's default. The speed is only shown."""
+    two_devices(real, across_gpus=True)
+    pairs.append(pair := two_gpus.train(real, model, 20))
+    assert "fit runs on 2 replicas" in pair.said
+    assert not re.search("without XLA|unchecked|sit idle", pair.said), pair.said
+    assert pair.loss_difference < 0.02
+    assert pair.ratio("peak_mib") <= 0.65 or model == "subclassed"  # That one is too small to show it.
 
 
 def test_a_trace_leaves_the_gpus_work_off_the_cpu_list(real):

@@ -1,6 +1,7 @@
 """Unedited scripts give plain Python's numbers on two logical CPUs and on two workers, or a notice says why not."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ ON_ONE_DEVICE = {
     "hard_example_mining": "in a check of the step, the gradient of",
     "scaled_by_the_batchs_maximum": "in a check of the step, the gradient of",
     "mixes_rows_after_a_warm_up": "after 16 steps",
+    "noise_in_a_step_that_mixes_rows": "in a check of the step, the gradient of",
     "stateful_rnn": "keeps a state for each row",
     "fixed_batch_size": "its step fails on the replicas",
     "fixed_batch_size_at_run_time": "its step fails on the replicas",
@@ -24,10 +26,8 @@ ON_ONE_DEVICE = {
 }
 # These are distributed, and have this warning. Any other has none.
 WARNINGS = {
-    "batch_norm_and_dropout": "BatchNormalization, Dropout: acts per replica",
-    "variational_autoencoder": "acts per replica",
-    "jit_compiled_rnn": "runs without XLA",
-    "jit_compiled_gradient_of_an_output": "runs without XLA",
+    **dict.fromkeys(["batch_norm_and_dropout", "variational_autoencoder"], "Dropout: acts per replica"),
+    "jit_compiled_rnn_before_a_gather": "each loop in the replicas' train step runs without XLA",
     "metrics_outside_the_model": "the logged outliers was zero",
     "metric_of_a_whole_batch_in_an_own_step": "the logged spread differs",
 }
@@ -35,7 +35,6 @@ WARNINGS = {
 NOISY = ["batch_norm_and_dropout", "variational_autoencoder"]
 # Gradients that are summed, not averaged, would be off by 1, and one replica's share alone by 0.5.
 NOISE = 0.3
-WITH_XLA = ["jit_compiled", "jit_compiled_with_masks_and_penalties"]
 # Half precision has three digits, and sums in another order on two replicas.
 TOLERANCE = {"mixed_float16": 5e-3, "weights_of_several_dtypes": 5e-3}
 APART = ["common", "random_model", "own_strategy", "two_threads_at_once"]
@@ -59,10 +58,12 @@ ON_WORKERS_IN_CI = [
         "mixed_float16",
         "own_compute_loss_beside_strings",
     ),
-    *("sequential_with_validation", "synchronized_batch_norm", "text_of_any_length", "weights_of_several_dtypes"),
+    "jit_compiled_with_several_exchanges",
+    *("sequential_with_validation", "batch_norm_on_few_rows", "text_of_any_length", "weights_of_several_dtypes"),
 ]
 # What differs most between releases of Keras.
 ON_OLDER_RELEASES_IN_CI = ["masked_sequences", "mixed_float16", "activity_regularizer", "own_train_step"]
+ON_OLDER_RELEASES_IN_CI += ["batch_norm_on_few_rows", "jit_compiled_rnn", "noise_in_a_step_that_mixes_rows"]
 TWO_DEVICES = ["tflaunch", "run", "--set", "runtime.cpu_devices=2"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("corpus"), pytest.mark.versions]
@@ -144,7 +145,7 @@ def assert_same_numbers(name, record, reference):
 
 def assert_all_ran(name, count, *records):
     replicas = {f"{replica} of {count}" for replica in range(count)}
-    if name in WITH_XLA:
+    if name.startswith("jit_compiled"):
         assert {each for record in records for each in record["compiled"]} == replicas
         return
     calls = {replica: times for record in records for replica, times in record["replicas"].items()}
@@ -159,13 +160,14 @@ def assert_right_on_two_devices(release, name, record, reference):
         assert reason in record["said"]
         assert record["replicas"] == {}
     elif name in ON_ONE_DEVICE:
-        (notice,) = [line for line in notices if "sit idle" in line]
+        (notice,) = [line for line in notices if "sit idle" in line and "cannot be split" not in line]
         assert ON_ONE_DEVICE[name] in notice, notice
         assert "to use them" in notice, notice
     else:
         assert_all_ran(name, 2, record)
         warnings = [line for line in notices if any(map(line.count, ("warning", "per replica", "on one device")))]
-        assert len(warnings) == (1 if name in WARNINGS else 0), warnings
+        assert len(warnings) == (name in WARNINGS) + (name in NOISY), warnings
+        assert ("batch norm acts per replica" in "".join(warnings)) == (name in NOISY)
         assert WARNINGS.get(name, "") in "".join(warnings)
 
 
@@ -188,6 +190,19 @@ def test_a_sample_on_an_older_keras(tmp_path_factory, release):
 @pytest.mark.versions(older=False)
 def test_a_sample_on_tf_keras(tmp_path_factory, release):
     check_a_sample(tmp_path_factory, release, ON_OLDER_RELEASES_IN_CI, TF_USE_LEGACY_KERAS="1")
+
+
+@pytest.mark.full
+@pytest.mark.versions(older=False)
+def test_with_xla_for_every_model_as_on_a_gpu(tmp_path_factory, release):
+    starts = (["python"], TWO_DEVICES)
+    plain, replicas = (run_corpus(tmp_path_factory, release, DISTRIBUTED, *start, CORPUS_XLA="1") for start in starts)
+    compilable = [name for name in DISTRIBUTED if "error" not in plain[name]]
+    assert len(compilable) > 0.8 * len(DISTRIBUTED)
+    for name in compilable:
+        assert_same_numbers(name, replicas[name], plain[name])
+    unsaid = [name for name in compilable if name not in WARNINGS]
+    assert [name for name in unsaid if re.search("without XLA|sit idle", replicas[name]["said"])] == []
 
 
 @pytest.mark.parametrize("name", ON_WORKERS_IN_CI)

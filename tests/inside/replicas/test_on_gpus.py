@@ -1,9 +1,12 @@
 """Where a fit puts its work on simulated GPUs. No kernel runs there, so the numbers are tested in test_corpus.py."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 
+from tests.hardware import two_gpus
 from tests.support import xla_with_wheels
 
 pytestmark = pytest.mark.slow
@@ -43,10 +46,14 @@ def fit(*layers, kind=keras.Sequential, loss="mse", **compiled):
 WORKERS = "gpus: [1, 2]\nworkers: 2\nstrategy: {{kind: multi_worker, all_reduce: {}}}"
 
 
+def simulating(*flags):
+    unsupported = ("--xla_gpu_autotune_level=0", "--xla_gpu_enable_command_buffer=")
+    return {"FAKEGPU_IDLE_KERNELS": "1", **xla_with_wheels(*unsupported, *flags)}
+
+
 def run(dgx, spec, script):
-    flags = ("--xla_gpu_autotune_level=0", "--xla_gpu_enable_command_buffer=", f"--xla_dump_to={dgx.dir}/xla")
     dgx.write("devices.yaml", spec)
-    environ = {"FAKEGPU_IDLE_KERNELS": "1", **xla_with_wheels(*flags)}
+    environ = simulating(f"--xla_dump_to={dgx.dir}/xla")
     finished = dgx.tflaunch("run", dgx.write("job.py", MODEL + script), env=environ, timeout=400)
     assert finished.returncode == 0, finished.stderr
     assert "fit runs on 2 replicas" in finished.stderr
@@ -67,7 +74,7 @@ def run(dgx, spec, script):
     ],
     ids=["mirrored", "workers by nccl", "workers by grpc", "copy", "split"],
 )
-def test_xla_compiles_each_replicas_forward_and_backward_pass(machine, spec, gpus, uses_nccl):
+def test_xla_compiles_two_programs_for_each_replica(machine, spec, gpus, uses_nccl):
     dgx = machine("dgx8")
     # Where a check fails, Keras's own step is tried again with a gather, for which workers need computed shapes.
     kind = "OwnStep" if "workers" in spec else "keras.Sequential"
@@ -76,8 +83,7 @@ def test_xla_compiles_each_replicas_forward_and_backward_pass(machine, spec, gpu
     replicas = ["GPU:0"] if "workers" in spec else ["GPU:0", "GPU:1"]
     assert f"True {replicas}" in finished.stdout
     assert dgx.contexts() == gpus
-    for part in ("forward", "backward"):
-        assert len(list(dgx.dir.glob(f"xla/*{part}_function*gpu_after_optimizations.txt"))) >= len(replicas)
+    assert len(list(dgx.dir.glob("xla/*tflaunch_step_*program*gpu_after_optimizations.txt"))) >= 2 * len(replicas)
     assert {gpu for call, gpu in dgx.nccl_calls() if call == "ncclAllReduce"} == (gpus if uses_nccl else set())
 
 
@@ -94,3 +100,45 @@ print(model.predict(np.ones((1200, 3), "float32"), batch_size=1200, verbose=0).s
     dgx = machine("dgx8")
     assert run(dgx, "gpus: [1, 2]\nstrategy: mirrored", script).stdout == "(1200, 3) ['GPU:0', 'GPU:1']\n"
     assert {("ncclAllReduce", 1), ("ncclAllReduce", 2)} <= set(dgx.nccl_calls())
+
+
+def measured(dgx, policy, *options):
+    script = Path(__file__).with_name("gpu_step.py")
+    finished = dgx.tflaunch("run", *options, script, policy, env=simulating(), timeout=400)
+    assert finished.returncode == 0, finished.stderr
+    return json.loads(finished.stdout)
+
+
+def test_each_of_two_gpus_takes_about_half_the_memory_and_launches_few_operations(machine):
+    dgx = machine("dgx8")
+    one = measured(dgx, "mixed_float16", "--gpus=device=1")
+    two = measured(dgx, "mixed_float16", "--gpus=1,2", "--set=strategy=mirrored")
+    assert max(two["peaks"]) <= 0.65 * one["peaks"][0]
+    assert 2 < min(two["launched"]) <= max(two["launched"]) < 30
+
+
+def test_replicas_that_run_out_of_memory_do_not_go_back_to_one_gpu(machine):
+    script = """
+class Wide(keras.layers.Layer):
+    def call(self, rows):
+        return tf.reduce_sum(tf.sin(rows[..., None] * tf.ones(2**18)), -1)
+
+model = keras.Sequential([keras.Input((3,)), Scale(), Wide()])
+model.compile("sgd", "mse", jit_compile=False)
+model.fit(np.ones((400, 3), "float32"), np.ones((400, 3), "float32"), batch_size=400, verbose=0)
+"""
+    dgx = machine("dgx8")
+    dgx.write("devices.yaml", "{gpus: [1, 2], strategy: mirrored, memory: {limit: 512}}")
+    finished = dgx.tflaunch("run", dgx.write("job.py", MODEL + script), env=simulating())
+    assert finished.returncode == 1
+    assert "ResourceExhaustedError" in finished.stderr
+    assert finished.stderr.count("Traceback (most recent call last)") == 1
+    assert "sit idle" not in finished.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", two_gpus.MODELS)
+def test_the_tests_for_real_gpus_start(machine, model):
+    pair = two_gpus.train(machine("dgx8"), model, 1, "--set=strategy=mirrored", env=simulating())
+    assert "fit runs on 2 replicas" in pair.said
+    assert f"| {model} |" in two_gpus.table([pair])

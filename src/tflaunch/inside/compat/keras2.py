@@ -139,6 +139,9 @@ class Keras2Model(ModelAdapter):
     def prepare(self, function: Any, iterator: DatasetIterator) -> None:
         function.get_concrete_function(iterator)  # The TensorBoard callback writes this trace.
 
+    def build_for(self, batch: Nest) -> None:
+        pass
+
     def added_losses(self) -> list[list[Tensor]]:
         return [layer._eager_losses for layer in self._private._flatten_layers()]
 

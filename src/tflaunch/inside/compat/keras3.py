@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tflaunch.inside.compat.model import Computation, ModelAdapter
-from tflaunch.inside.compat.protocols import DatasetIterator, Model, Optimizer, Storage, Tensor, Variable
+from tflaunch.inside.compat.protocols import DatasetIterator, Model, Nest, Optimizer, Storage, Tensor, Variable
 from tflaunch.inside.compat.target import Target
 from tflaunch.inside.compat.trainer import Trainer
 from tflaunch.releases import release_of
@@ -117,6 +117,10 @@ class Keras3Model(ModelAdapter):
 
     def prepare(self, function: Any, iterator: DatasetIterator) -> None:
         pass
+
+    def build_for(self, batch: Nest) -> None:
+        with contextlib.suppress(Exception):  # The trace has the better error, or takes what this does not.
+            self._private._symbolic_build(data_batch=batch)
 
     def added_losses(self) -> list[list[Tensor]]:
         return [layer._losses for layer in self._private._flatten_layers()]

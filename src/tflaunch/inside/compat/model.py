@@ -65,6 +65,9 @@ class ModelAdapter(Protocol):
     def prepare(self, function: Any, iterator: DatasetIterator) -> None:
         """Before a training step runs in place of Keras's `function`, do what Keras expects that to have done."""
 
+    def build_for(self, batch: Nest) -> None:
+        """Make the variables of the optimizer and the metrics, where that is quicker than a trace that makes them."""
+
     def added_losses(self) -> list[list[Tensor]]:
         """Each layer's own list of what it has given to `add_loss` in this thread's forward pass."""
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.protocols import Nest, Optimizer, Tensor
 from tflaunch.inside.job import Job
-from tflaunch.inside.replicas import collectives, recipe
+from tflaunch.inside.replicas import collectives, recipe, safety
 from tflaunch.inside.replicas.tracing import Loss, Pass, current_pass
 from tflaunch.inside.replicas.whole_batch import MEANS
 
@@ -94,6 +94,9 @@ def apply(job: Job, run: Callable[..., Nest], optimizer: Optimizer, gradients: N
         return run(optimizer, gradients, weights)
     gradients, weights = list(gradients), None if weights is None else list(weights)
     with _updating(current, optimizer, gradients, weights or [None] * len(gradients)):
+        # A check compares the gradients and not the update. After Keras's own, nothing in its step reads the weights.
+        if current.notes and current.piece and not safety.has_own_update(current.task.adapter):
+            return None
         return run(optimizer, gradients, weights)
 
 

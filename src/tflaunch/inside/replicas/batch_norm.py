@@ -7,7 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.inside.compat import graphs
 from tflaunch.inside.job import Job
 from tflaunch.inside.replicas import collectives
 from tflaunch.inside.replicas.group import Group
@@ -30,8 +29,13 @@ def statistics(job: Job, moments: Callable[..., tuple[Any, Any]], layer: Any, in
     if not current.notes and not (is_wanted and current.is_in_own_graph()):
         current.has_own_statistics = True
         return moments(layer, inputs)
-    with graphs.without_strategy():  # Keras's own way to synchronize loses digits, and forgets a mask.
+    # Keras's own way to synchronize loses digits, and forgets a mask.
+    attributes, asked = vars(layer), getattr(layer, "synchronized", False)
+    attributes["synchronized"] = False
+    try:
         mean, variance = moments(layer, inputs)
+    finally:
+        attributes["synchronized"] = asked
     if current.notes:
         chosen = tf.constant(True, name=USES_BATCH_STATISTICS)
         moving = [
@@ -40,7 +44,11 @@ def statistics(job: Job, moments: Callable[..., tuple[Any, Any]], layer: Any, in
         return tf.where(chosen, mean, moving[0]), tf.where(chosen, variance, moving[1])
     assert current.piece
     mask = getattr(moments, "keywords", {}).get("mask")
-    count = tf.size(inputs) // tf.size(mean) if mask is None else tf.math.count_nonzero(mask)
+    if mask is None:
+        count = tf.size(inputs) // tf.size(mean)
+    else:
+        count = tf.math.count_nonzero(mask)
+        mean, variance = (tf.where(count > 0, each, tf.zeros_like(each)) for each in (mean, variance))
     mean, variance, count = _combined(current.task.group, current.piece.replica, mean, variance, count)
     if current.task.adapter.corrects_moving_variance(layer):
         current.corrections[id(layer.moving_variance)] = count / tf.maximum(count - 1, 1)
@@ -49,11 +57,13 @@ def statistics(job: Job, moments: Callable[..., tuple[Any, Any]], layer: Any, in
 
 def _combined(group: Group, replica: int, mean: Any, variance: Any, count: Any) -> tuple[Any, Any, Any]:
     """One exchange gives every replica the figures of all. A sum of squares would lose digits to a large mean."""
-    own = tf.stack([mean, variance, tf.ones_like(mean) * tf.cast(count, mean.dtype)])
-    own = tf.where(count > 0, own, tf.zeros_like(own))
-    rows = tf.stack([own if each == replica else tf.zeros_like(own) for each in range(group.replicas)], axis=1)
-    means, variances, counts = tf.unstack(collectives.all_reduce_with_gradient(rows), 3)
-    shares = tf.stop_gradient(tf.math.divide_no_nan(counts, total := tf.reduce_sum(counts, 0)))
+    own = tf.stack([mean, variance, tf.fill(tf.shape(mean), tf.cast(count, mean.dtype))])
+    around = [[0, 0], [replica, group.replicas - replica - 1], *[[0, 0]] * mean.shape.rank]
+    means, variances, counts = tf.unstack(
+        collectives.all_reduce_with_gradient(tf.pad(tf.expand_dims(own, 1), around)), 3
+    )
+    counts = tf.stop_gradient(counts)
+    shares = tf.math.divide_no_nan(counts, total := tf.reduce_sum(counts, 0))
     overall = tf.reduce_sum(shares * means, 0)
     return overall, tf.reduce_sum(shares * (variances + tf.square(means - overall)), 0), total
 

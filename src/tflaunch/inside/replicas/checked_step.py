@@ -128,6 +128,8 @@ class CheckedStep:
             # Layers remember their first input's shape.
             is_traced = safety.has_own_code(adapter, mode) or not all(layer.built for layer in adapter.layers())
             graph = tracing.one_device_graph(adapter, mode, batch) if is_traced else None
+            if mode is Mode.TRAIN and not is_traced:
+                adapter.build_for(batch.data)  # TensorFlow traces twice if the first trace makes variables.
         except Exception as error:
             raise StaysOnOneDevice(obstacle_for(self._task, error)) from error
         piece = batch.rows // group.replicas

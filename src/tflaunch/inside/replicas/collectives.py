@@ -97,17 +97,33 @@ def gather(group: Group, structure: Nest) -> Nest:
 
 
 def merged(group: Group, piece: Piece, changes: Sequence[Change]) -> list[Tensor]:
-    """The value that each change would have led to on one device."""
+    """The value that each change would have led to on one device. Like changes are joined, to keep the graph small."""
+    alike: dict[tuple[Merge, object], list[int]] = {}
+    for place, change in enumerate(changes):
+        alike.setdefault((change.merge, change.old.dtype), []).append(place)
+    joined = [
+        Change(_flat([changes[each].old for each in places]), _flat([changes[each].new for each in places]), merge)
+        for (merge, _), places in alike.items()
+    ]
+    values = {}
+    for places, value in zip(alike.values(), _merged(group, piece, joined)):
+        parts = tf.split(value, [changes[each].old.shape.num_elements() for each in places])
+        values.update({each: tf.reshape(part, changes[each].old.shape) for each, part in zip(places, parts)})
+    return [values[place] for place in range(len(changes))]
+
+
+def _flat(values: Sequence[Any]) -> Any:
+    return tf.concat([each if each.shape.rank == 1 else tf.reshape(each, [-1]) for each in values], 0)
+
+
+def _merged(group: Group, piece: Piece, changes: Sequence[Change]) -> list[Tensor]:
     weights = {Merge.MEAN: piece.share, Merge.SUM: 1.0, Merge.FIRST: float(piece.replica == 0)}
     dtype = (
         tf.float32 if all(each.old.dtype.is_floating and each.old.dtype.size < 8 for each in changes) else tf.float64
     )
     added = [each for each in changes if each.merge in weights]
     # Joined into one vector, as each exchange costs a round trip however small it is.
-    deltas = [
-        tf.reshape(tf.cast(_wide(new) - _start(old), dtype), [-1]) * tf.cast(weights[merge], dtype)
-        for old, new, merge in added
-    ]
+    deltas = [tf.cast(_wide(new) - _start(old), dtype) * tf.cast(weights[merge], dtype) for old, new, merge in added]
     sizes = [each.old.shape.num_elements() for each in added]
     sums = iter(tf.split(total(group, tf.concat(deltas, 0)), sizes) if added else ())
 
@@ -115,8 +131,7 @@ def merged(group: Group, piece: Piece, changes: Sequence[Change]) -> list[Tensor
         if merge not in weights:
             extreme = tf.reduce_max if merge is Merge.MAX else tf.reduce_min
             return tf.cast(extreme(gather(group, _wide(new)[None]), axis=0), old.dtype)
-        delta = tf.reshape(next(sums), old.shape)
-        start = _start(old)
+        delta, start = next(sums), _start(old)
         return tf.cast(start + tf.cast(delta if old.dtype.is_floating else tf.round(delta), start.dtype), old.dtype)
 
     return [result(*each) for each in changes]

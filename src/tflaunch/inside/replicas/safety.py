@@ -51,6 +51,11 @@ def has_own_step_or_loss(adapter: ModelAdapter, mode: Mode) -> bool:
     return adds_loss or adapter.overrides(f"{mode.value}_step", "compute_loss", "compute_metrics")
 
 
+def has_own_update(adapter: ModelAdapter) -> bool:
+    is_built_in = all(map(adapter.is_built_in, adapter.inner_optimizers()))
+    return not is_built_in or adapter.overrides("train_step", "compute_metrics")
+
+
 def has_own_code(adapter: ModelAdapter, mode: Mode) -> bool:
     """Whether any of the step is the script's. What such code does with rows may depend on the data, or change."""
     compiled = (part for each in (*adapter.compiled_losses(), *adapter.compiled_metrics()) for part in each[:2] if part)
