@@ -14,6 +14,8 @@ BENCHMARKS = {
     "cache": launch.cache,
     "sweep": sweep.sweep,
     "mirrored": training.mirrored,
+    "compiled": training.compiled,
+    "second": training.second_gpu,
     "tiny": training.tiny,
     "check": training.check,
     "rows": workers.own_rows,

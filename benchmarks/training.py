@@ -4,6 +4,8 @@ import contextlib
 import statistics
 
 from benchmarks.pairs import report
+from tests import simulator
+from tests.inside.replicas.test_on_gpus import gpu_figures
 from tests.support import Machine
 
 # Each trainer runs one epoch for each line that it reads, and answers with that epoch's seconds and its peak memory.
@@ -69,19 +71,56 @@ while True:
         execution(batches)
     clock.on_epoch_end(0)
 """
+COMPILED_FIT = CONVOLUTIONS.replace('metrics=["accuracy"]', "jit_compile=True")
+COMPILED_LOOP = (
+    CONVOLUTIONS.partition("model.fit")[0].replace("with scope:", "if True:")
+    + """
+# Each replica has a model of its own, as XLA cannot compile the update of a mirrored variable.
+replicas = []
+for device in ("CPU:0", "CPU:1"):
+    with tf.device(device):
+        copy, optimizer = keras.models.clone_model(model), keras.optimizers.Adam()
+        optimizer.build(copy.trainable_weights)
+
+    def gradients(rows, targets, copy=copy):
+        with tf.GradientTape() as tape:
+            loss = model.loss(targets, copy(rows, training=True)) / 2
+        return loss, tape.gradient(loss, copy.trainable_weights)
+
+    replicas.append((device, tf.function(gradients, jit_compile=True), tf.function(optimizer.apply, jit_compile=True)))
+
+@tf.function
+def step(rows, targets):
+    results = []
+    for (device, gradients, _), part in zip(replicas, (slice(32), slice(32, 64))):
+        with tf.device(device):
+            results.append(gradients(rows[part], targets[part]))
+    total = tf.nest.map_structure(tf.add, *results)
+    for device, _, update in replicas:
+        with tf.device(device):
+            update(total[1])
+    return total[0]
+
+dataset, clock = tf.data.Dataset.from_tensor_slices((x, y)).batch(64, drop_remainder=True), Clock()
+while True:
+    clock.on_epoch_begin(0)
+    for batch in dataset:
+        float(step(*batch))
+    clock.on_epoch_end(0)
+"""
+)
 ONE_STEP = """
 x, y = np.random.rand(32, 32, 32, 3).astype("float32"), np.random.randint(10, size=32)
 with scope:
     model = keras.applications.MobileNet((32, 32, 3), weights=None, classes=10)
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-called = time.perf_counter()
 model.fit(x, y, verbose=0)
-print(time.perf_counter() - called, time.perf_counter() - started)
+print(time.perf_counter() - started)
 """
 # Left to itself, glibc keeps or returns freed memory by chance, which swings a step's time by half. So both sides are
 # told to keep it while they are timed.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TOP_PAD_": 2**28}
-STARTS, WARM_UP, EPOCHS, BLOCK, PAIRS = 2, 2, 20, 4, 5
+STARTS, WARM_UP, EPOCHS, BLOCK, PAIRS, CHECK_PAIRS = 2, 2, 20, 4, 5, 3
 
 
 @contextlib.contextmanager
@@ -127,19 +166,45 @@ def mirrored(scratch):
         report("peak memory / a hand-written scope", 1.05, peaks, "MiB")
 
 
+def compiled(scratch):
+    with machine_with(scratch, COMPILED_FIT, COMPILED_LOOP) as machine:
+        report("ten compiled steps / a hand-written compiled loop", 1.05, steady_seconds(machine), "s")
+
+
+def second_gpu(scratch):
+    machine = Machine(scratch, simulator.build(scratch / "driver"), [simulator.gpu_line(n) for n in range(2)])
+    one = gpu_figures(machine, "mixed_float16", "--gpus=count=1")
+    two = gpu_figures(machine, "mixed_float16", "--set=strategy=mirrored")
+    ratio, launched = max(two["peaks"]) / one["peaks"][0], max(two["launched"])
+    print(f"peak MiB on two simulated GPUs, {two['peaks']}, / on one, {one['peaks'][0]}: {ratio:.2f}; at most 0.65")
+    print(f"operations that one of two GPUs launches in a step: {launched}; under 30")
+
+
 def tiny(scratch):
     with machine_with(scratch, TINY + TINY_FIT, TINY + TINY_LOOP) as machine:
         report("1024 tiny steps / a hand-written loop", 1.25, steady_seconds(machine), "s")
 
 
 def check(scratch):
-    measured = []
+    """Batch norm is per replica, as it is in the scope. The second run of each pair finds the first one's check."""
+    measured = {"": [], " with the check in runtime.cache": []}
     with machine_with(scratch, ONE_STEP, ONE_STEP) as machine:
-        for number in range(PAIRS):
-            order, commands = -1 if number % 2 else 1, [("tflaunch", "run", "ours.py"), ("python", "theirs.py")]
-            ours, theirs = [machine.run(*command, timeout=600, check=True) for command in commands[::order]][::order]
-            assert "runs on 2 replicas" in ours.stderr, ours.stderr
-            measured.append([list(map(float, side.stdout.split())) for side in (ours, theirs)])
-    for place, since in enumerate(("the call of fit", "the script's start")):
-        seconds = [(ours[place], theirs[place]) for ours, theirs in measured]
-        report(f"from {since} to the first step's end / a hand-written scope", 2, seconds, "s")
+
+        def seconds(*command):
+            finished = machine.run(*command, timeout=600, check=True)
+            assert ("runs on 2 replicas" in finished.stderr) == (command[0] == "tflaunch"), finished.stderr
+            return float(finished.stdout)
+
+        for number in range(CHECK_PAIRS):
+            ours = (
+                "tflaunch",
+                "run",
+                "--set=strategy.batch_norm=per_replica",
+                f"--set=runtime.cache={number}",
+                "ours.py",
+            )
+            first, theirs, second = seconds(*ours), seconds("python", "theirs.py"), seconds(*ours)
+            for pairs, took in zip(measured.values(), (first, second), strict=True):
+                pairs.append((took, theirs))
+    for (case, pairs), reach in zip(measured.items(), (1.5, 1.1), strict=True):
+        report(f"from the script's start to the first step's end{case} / a hand-written scope", reach, pairs, "s")

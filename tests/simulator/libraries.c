@@ -32,3 +32,17 @@ MAKES_HANDLE(cudnnCreate) SUCCEEDS(cudnnSetStream) SUCCEEDS(cudnnDestroy)
 MAKES_HANDLE(cublasCreate_v2) MAKES_HANDLE(cublasLtCreate) SUCCEEDS(cublasSetStream_v2) SUCCEEDS(cublasSetWorkspace_v2)
 SUCCEEDS(cublasGetMathMode) SUCCEEDS(cublasSetMathMode) SUCCEEDS(cublasGetPointerMode_v2) SUCCEEDS(cublasSetPointerMode_v2)
 COMPUTES(cublasSgemm_v2) COMPUTES(cublasSgemmEx) COMPUTES(cublasGemmEx) COMPUTES(cublasSgemv_v2)
+COMPUTES(cublasGemmStridedBatchedEx) COMPUTES(cublasSgemmStridedBatched) COMPUTES(cublasSgemmBatched)
+const char *cublasGetStatusString() { return "simulated cuBLAS error"; }
+MAKES_HANDLE(cublasLtMatmulDescCreate) MAKES_HANDLE(cublasLtMatrixLayoutCreate) MAKES_HANDLE(cublasLtMatmulPreferenceCreate)
+SUCCEEDS(cublasLtMatmulDescSetAttribute) SUCCEEDS(cublasLtMatrixLayoutSetAttribute) SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
+SUCCEEDS(cublasLtMatmulDescDestroy) SUCCEEDS(cublasLtMatrixLayoutDestroy) SUCCEEDS(cublasLtMatmulPreferenceDestroy)
+SUCCEEDS(cublasLtMatmulDescGetAttribute) SUCCEEDS(cublasLtMatrixLayoutGetAttribute) COMPUTES(cublasLtMatmul)
+
+/* One algorithm, which needs no workspace. A result is 96 bytes. */
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d, void *preference,
+                                   int wanted, char *results, int *found) {
+  for (int at = 0; at < 96; at++) results[at] = 0;
+  *found = 1;
+  return 0;
+}

@@ -31,20 +31,21 @@ class InPlaceOfAConvolution(keras.layers.Layer):
         return unfused(unfused(x) * self.factor)
 
 
-class Count(keras.callbacks.Callback):
-    def on_epoch_begin(self, epoch, logs=None):
-        if epoch:
-            context.enable_run_metadata()
-
-
 keras.mixed_precision.set_global_policy(sys.argv[1])
 kinds = (InPlaceOfAConvolution, keras.layers.BatchNormalization, keras.layers.ReLU)
 blocks = [kind() for _ in range(12) for kind in kinds]
 model = keras.Sequential([keras.Input(SHAPE), *blocks, keras.layers.GlobalAveragePooling2D(dtype="float32")])
 model.compile("adam", "mse")
 batch = np.ones((64, *SHAPE), "float32"), np.ones((64, SHAPE[-1]), "float32")
-model.fit(tf.data.Dataset.from_tensors(batch), epochs=2, verbose=0, shuffle=False, callbacks=[Count()])
-graphs = [graph for each in context.export_run_metadata().function_graphs for graph in each.partition_graphs]
+context.enable_graph_collection()
+model.fit(tf.data.Dataset.from_tensors(batch), verbose=0, shuffle=False)
+functions = context.export_run_metadata().function_graphs
+graphs = [
+    graph
+    for each in functions
+    if "tflaunch_step" in str(each.pre_optimization_graph.node)
+    for graph in each.partition_graphs
+]
 devices = [node.device for graph in graphs for node in graph.node if node.op not in NOT_LAUNCHED]
 gpus = [gpu.name for gpu in tf.config.list_logical_devices("GPU")]
 peaks = [tf.config.experimental.get_memory_info(gpu)["peak"] >> 20 for gpu in gpus]

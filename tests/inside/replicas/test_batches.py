@@ -1,5 +1,7 @@
 """Cutting a batch into the replicas' pieces."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,7 +14,8 @@ from tflaunch.inside.replicas.batches import Batch
 def test_the_pieces_hold_each_row_once_and_weigh_by_their_rows(rows, replicas):
     dense = tf.range(1, rows + 1)[:, None]
     batch = ({"dense": dense, "sparse": tf.sparse.from_dense(dense)}, None)
-    pieces = [batches.piece_of(batch, replica, replicas) for replica in range(replicas)]
+    group = SimpleNamespace(replicas=replicas, devices=["CPU:0"] * replicas, first=0)
+    pieces = [batches.piece_of(group, batches.scatter(group, batch), replica) for replica in range(replicas)]
     inputs = [piece.data[0] for piece in pieces]
     np.testing.assert_array_equal(tf.concat([each["dense"] for each in inputs], 0), dense)
     np.testing.assert_array_equal(tf.concat([tf.sparse.to_dense(each["sparse"]) for each in inputs], 0), dense)

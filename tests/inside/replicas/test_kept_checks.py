@@ -34,7 +34,7 @@ if sys.argv[1:]:
     fit()
     fit(width=3)
     # The same trace on one device, and another on the replicas.
-    fit(divisor=lambda: tf.distribute.get_strategy().num_replicas_in_sync)
+    fit(width=3, divisor=lambda: tf.distribute.get_strategy().num_replicas_in_sync)
 """
 
 
@@ -46,6 +46,6 @@ def test_within_a_job_and_in_the_cache(cpu):
     assert checked == "1"
     assert again == ["0", total]
     assert wider[0] == "1"
-    assert divided == ["1", total]
+    assert divided == wider
     assert "checking that 2 replicas get one device's numbers" in first.stderr
     assert cpu.tflaunch("run", "fits.py").stdout.split() == ["0", total]

@@ -102,7 +102,7 @@ print(model.predict(np.ones((1200, 3), "float32"), batch_size=1200, verbose=0).s
     assert {("ncclAllReduce", 1), ("ncclAllReduce", 2)} <= set(dgx.nccl_calls())
 
 
-def measured(dgx, policy, *options):
+def gpu_figures(dgx, policy, *options):
     script = Path(__file__).with_name("gpu_step.py")
     finished = dgx.tflaunch("run", *options, script, policy, env=simulating(), timeout=400)
     assert finished.returncode == 0, finished.stderr
@@ -111,8 +111,8 @@ def measured(dgx, policy, *options):
 
 def test_each_of_two_gpus_takes_about_half_the_memory_and_launches_few_operations(machine):
     dgx = machine("dgx8")
-    one = measured(dgx, "mixed_float16", "--gpus=device=1")
-    two = measured(dgx, "mixed_float16", "--gpus=1,2", "--set=strategy=mirrored")
+    one = gpu_figures(dgx, "mixed_float16", "--gpus=device=1")
+    two = gpu_figures(dgx, "mixed_float16", "--gpus=1,2", "--set=strategy=mirrored")
     assert max(two["peaks"]) <= 0.65 * one["peaks"][0]
     assert 2 < min(two["launched"]) <= max(two["launched"]) < 30
 
@@ -121,7 +121,7 @@ def test_replicas_that_run_out_of_memory_do_not_go_back_to_one_gpu(machine):
     script = """
 class Wide(keras.layers.Layer):
     def call(self, rows):
-        return tf.reduce_sum(tf.sin(rows[..., None] * tf.ones(2**18)), -1)
+        return rows + tf.stop_gradient(tf.reduce_max(tf.tile(rows[..., None], [1, 1, 2**18]), -1))
 
 model = keras.Sequential([keras.Input((3,)), Scale(), Wide()])
 model.compile("sgd", "mse", jit_compile=False)

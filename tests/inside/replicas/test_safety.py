@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tflaunch.inside.compat.keras3 import Keras3Model
 from tflaunch.inside.compat.model import Mode
-from tflaunch.inside.replicas import safety, tracing, whole_batch
+from tflaunch.inside.replicas import batch_norm, safety, tracing, whole_batch
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.failures import summary_of
 
@@ -58,19 +58,20 @@ def test_which_steps_have_the_scripts_own_code(model, is_own):
     ],
 )
 def test_only_kerass_row_by_row_losses_and_metrics_do_without_the_whole_batch(compiled, whole):
-    assert whole_batch.is_needed(traced(adapted(**compiled))) is whole
+    assert whole_batch.ways(traced(adapted(**compiled)), Mode.TRAIN)[0] is whole
 
 
-def test_layers_that_act_per_replica():
+def test_layers_that_draw_noise():
     layers = keras.layers
-    quiet = (
-        layers.Dropout(0.0),
-        layers.BatchNormalization(synchronized=True),
-        layers.BatchNormalization(trainable=False),
-    )
-    assert safety.per_replica_layers(adapted(*quiet)) == []
-    noisy = layers.GaussianNoise(1.0), layers.BatchNormalization()
-    assert safety.per_replica_layers(adapted(*noisy)) == ["BatchNormalization", "GaussianNoise"]
+    assert safety.noisy_layers(adapted(layers.Dropout(0.0), layers.GaussianNoise(1.0))) == ["GaussianNoise"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "rows", "together"),
+    [("auto", 255, True), ("auto", 256, False), ("synchronized", 1024, True), ("per_replica", 8, False)],
+)
+def test_when_batch_norm_is_synchronized_on_eight_replicas(choice, rows, together):
+    assert batch_norm.is_synchronized(choice, rows, 8) is together
 
 
 def test_an_error_is_summed_up_by_its_cause():

@@ -25,6 +25,8 @@ class CompiledStep:
     def __init__(self, concrete: Any, devices: Sequence[str]) -> None:
         # It also keeps the functions that the programs call, such as a loop's body.
         self.concrete = concrete
+        # Read once, as each reading takes new keys for the collectives.
+        self._captured = concrete.captured_inputs
         self.has_uncompiled_loops = False
         self._main = type(concrete.function_def)()
         self._main.CopyFrom(concrete.function_def)
@@ -46,7 +48,7 @@ class CompiledStep:
         given = [each for each in tf.nest.flatten(arguments, expand_composites=True) if each is not None]
         wanted = self.concrete.outputs
         outputs = tf.raw_ops.StatefulPartitionedCall(
-            args=[*given, *self.concrete.captured_inputs], Tout=[each.dtype for each in wanted], f=self._name
+            args=[*given, *self._captured], Tout=[each.dtype for each in wanted], f=self._name
         )
         shaped = iter([tf.ensure_shape(got, like.shape) for got, like in zip(outputs if wanted else (), wanted)])
         structure = self.concrete.structured_outputs
@@ -83,7 +85,7 @@ class CompiledStep:
         return programs
 
     def _staged(self, owners: list[str | None]) -> list[tuple[str, int] | None]:
-        of_batch = len(self.concrete.graph.inputs) - len(self.concrete.captured_inputs)
+        of_batch = len(self.concrete.graph.inputs) - len(self._captured)
         batch = {each.name for each in self._main.signature.input_arg[:of_batch]}
         after = [
             [place for place in map(self._source, node.input) if place is not None and not self._is_constant(place)]

@@ -40,6 +40,7 @@ def header_for(spec: Spec, target: Target, environ: Mapping[str, str], salt: str
         "runtime.deterministic": runtime.deterministic,
         "runtime.seed": runtime.seed,
         "strategy.scope": spec.strategy.scope,
+        **({} if spec.strategy.batch_norm == "auto" else {"strategy.batch_norm": spec.strategy.batch_norm}),
         **{f"env.{name}": value for name, value in spec.env.items() if not OF_THE_SCHEDULER.fullmatch(name)},
         "PYTHONPATH": spec.env.get("PYTHONPATH") or os.pathsep.join(search),
         "python": None if starts_python else environ.get("VIRTUAL_ENV") or environ.get("CONDA_PREFIX"),

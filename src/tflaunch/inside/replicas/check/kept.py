@@ -43,7 +43,7 @@ def digest(concrete: Any, *more: object) -> str:
     main = concrete.function_def
     has_calls = any(value.func.name or value.list.func for node in main.node_def for value in node.attr.values())
     library = concrete.graph.as_graph_def().library.function if has_calls else ()
-    constants = [each for each in concrete.captured_inputs if each.dtype not in (tf.resource, tf.variant)]
+    constants = [each for each in concrete.graph.external_captures if each.dtype not in (tf.resource, tf.variant)]
     parts = [
         _of_function(main, {each.signature.name: each for each in library}),
         repr([__version__, tf.__version__, *more]),
