@@ -12,13 +12,14 @@ import tensorflow as tf
 from keras import layers
 
 ROWS = 128
+# The simulated driver has no cuDNN, and computes no indices for a sparse gradient.
+SIMULATED = "FAKEGPU_HOST" in os.environ
 
 
 def convolutional():
     x = images = keras.Input((64, 64, 3))
     for width in (64, 64, 128, 128, 256, 256):
-        # The simulated driver has no cuDNN.
-        layer = layers.Dense(width) if "FAKEGPU_HOST" in os.environ else layers.Conv2D(width, 3, padding="same")
+        layer = layers.Dense(width) if SIMULATED else layers.Conv2D(width, 3, padding="same")
         x = layers.ReLU()(layers.GroupNormalization(8)(layer(x)))
     model = keras.Model(images, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
     return model, draws.normal(size=(ROWS, 64, 64, 3)).astype("float32")
@@ -26,7 +27,7 @@ def convolutional():
 
 def transformer():
     tokens = keras.Input((256,), dtype="int32")
-    x = layers.Embedding(1000, 256)(tokens)
+    x = layers.Embedding(1000, 256, trainable=not SIMULATED)(tokens)
     for _ in range(4):
         x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 64)(x, x))
         x = layers.LayerNormalization()(x + layers.Dense(256)(layers.Dense(1024, "gelu")(x)))

@@ -123,17 +123,10 @@ def autograph_enabled() -> contextlib.AbstractContextManager[object]:
     return state
 
 
-def converted(function: Callable[..., Any]) -> Callable[..., Any]:
-    result: Callable[..., Any] = CONVERT.get()(function, autograph_enabled())
-    return result
-
-
 def without_tf_function(function: Any) -> Callable[..., Any]:
     """The Python code of a tf.function, converted as it would be. Replicas cannot meet inside a nested function."""
-    if not hasattr(function, "python_function"):
-        plain: Callable[..., Any] = function
-        return plain
-    return converted(function.python_function) if function._autograph else function.python_function
+    plain: Callable[..., Any] = getattr(function, "python_function", function)
+    return CONVERT.get()(plain, autograph_enabled()) if plain is not function and function._autograph else plain
 
 
 def current_graph() -> Graph:

@@ -50,6 +50,7 @@ SET_GLOBAL = Target("keras.src.backend.common.global_state:set_global_attribute"
 FOR_REPLICAS = (
     GET_GLOBAL,
     SET_GLOBAL,
+    Target("keras:Model._symbolic_build", parameters="self"),
     *(
         Target(place, on_instances=True)
         for place in (

@@ -56,9 +56,9 @@ def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target:
     flat = tf.nest.flatten(gradients)
     of_weights = [each if is_weight else None for each, is_weight in zip(flat, are_weights)]
     if current.piece:
-        for each, weight in zip(of_weights, tf.nest.flatten(sources)):
+        for each, source in zip(of_weights, tf.nest.flatten(sources)):
             if isinstance(each, tf.Tensor):  # Or the sizes for unpacking would have to be fetched from the GPU.
-                each.set_shape(weight.shape)
+                each.set_shape(source.shape)
         of_weights = collectives.total_gradients(current.task.group, of_weights)
     if current.notes:  # The update may be inside a tf.cond, where its gradients cannot be read.
         current.notes.add_gradients(of_weights, map(current.task.adapter.storage, tf.nest.flatten(sources)))
@@ -94,7 +94,7 @@ def apply(job: Job, run: Callable[..., Nest], optimizer: Optimizer, gradients: N
         return run(optimizer, gradients, weights)
     gradients, weights = list(gradients), None if weights is None else list(weights)
     with _updating(current, optimizer, gradients, weights or [None] * len(gradients)):
-        # A check compares the gradients and not the update. After Keras's own, nothing in its step reads the weights.
+        # A check compares the gradients and not the update, and Keras's own code reads no weight after it.
         if current.notes and current.piece and not safety.has_own_update(current.task.adapter):
             return None
         return run(optimizer, gradients, weights)

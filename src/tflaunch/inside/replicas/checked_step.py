@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tflaunch import releases
 from tflaunch.inside.compat.model import Mode
 from tflaunch.inside.compat.protocols import DatasetIterator, Nest, Storage
 from tflaunch.inside.notices import script_place
-from tflaunch.inside.replicas import batch_norm, consistency, safety, strategy, tracing
+from tflaunch.inside.replicas import acceptance, batch_norm, consistency, safety, strategy, tracing
+from tflaunch.inside.replicas.acceptance import NAME_THE_STRATEGY, StaysOnOneDevice
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.check import kept, rows
-from tflaunch.inside.replicas.check.check import Check, Verdict
+from tflaunch.inside.replicas.check.check import Check
 from tflaunch.inside.replicas.failures import obstacle_for, raise_if_final, summary_of
 from tflaunch.inside.replicas.group import Group, Task
 from tflaunch.inside.replicas.mirrors import Mirrors
 from tflaunch.inside.replicas.recipe import Recipe
 from tflaunch.inside.replicas.safety import Obstacle
 from tflaunch.inside.replicas.step import ReplicatedStep, Scatter
-from tflaunch.protocol.messages import debug
 
 # A step with the script's own code is checked again after 16, 128, ... steps.
 FIRST_REPEAT, REPEAT_FACTOR = 16, 8
-NAME_THE_STRATEGY = (
-    f"{safety.WRITE_A_LOOP}, or set `strategy: mirrored` (`multi_worker` with workers) to accept other numbers"
-)
-
-
-class StaysOnOneDevice(Exception):
-    def __init__(self, obstacle: Obstacle) -> None:
-        self.obstacle = obstacle
 
 
 class CheckedStep:
@@ -61,7 +53,7 @@ class CheckedStep:
         self.scatter = Scatter(task.group)
         try:
             with task.adapter.keeping_seeds():
-                self._first_check(self.scatter(batch))
+                self._first_check(batch)
         except BaseException:
             self._end_checks()
             raise
@@ -80,8 +72,9 @@ class CheckedStep:
                 self._check_again(self._check, batch)
         self._steps += 1
         with self._mirrors.stepping():
-            if self._task.mode is Mode.TRAIN and self._least_rows is not None and batch.rows >= self._least_rows:
-                return self._step_for(batch)(batch)
+            step = self._step_for(batch)
+            if self._task.mode is Mode.TRAIN and step.has_run and batch.rows >= (self._least_rows or 0):
+                return step(batch)
             return self._run_or_undo(batch)
 
     def _step_for(self, batch: Batch) -> ReplicatedStep:
@@ -120,11 +113,11 @@ class CheckedStep:
 
     def _first_check(self, batch: Batch) -> None:
         job, adapter, mode, group = checked = self._task
-        assert batch.rows
-        if group.replicas > 2 and not group.spans_workers:
+        if not group.spans_workers:
             # Two replicas show all that more would, with fewer rows and fewer traces.
             checked = checked._replace(group=Group(job, strategy.by_copies(job, group.devices[:2]), False))
         try:
+            batch = self.scatter(batch)
             # Layers remember their first input's shape.
             is_traced = safety.has_own_code(adapter, mode) or not all(layer.built for layer in adapter.layers())
             graph = tracing.one_device_graph(adapter, mode, batch) if is_traced else None
@@ -132,6 +125,7 @@ class CheckedStep:
                 adapter.build_for(batch.data)  # TensorFlow traces twice if the first trace makes variables.
         except Exception as error:
             raise StaysOnOneDevice(obstacle_for(self._task, error)) from error
+        assert batch.rows
         piece = batch.rows // group.replicas
         plans = rows.plans(checked, batch, piece, graph if safety.has_own_code(adapter, mode) else None)
         for counts in plans:
@@ -151,17 +145,18 @@ class CheckedStep:
         # What Python does in a step is not in its trace, and workers need not share a cache.
         can_be_kept = not (check.rerun.calls_python or group.spans_workers)
         if can_be_kept and (earlier := kept.find(job, check.key)):
-            check.go_on_from(earlier)
-            self._follow(check.recipe())
-            if kept.digest(self._step_for(batch).trace(batch)) == earlier["replicas"]:
-                return
+            with contextlib.suppress(Exception):  # A check and a first step then meet the error, and deal with it.
+                check.go_on_from(earlier)
+                self._follow(check.recipe())
+                if kept.digest(self._step_for(batch).trace(batch)) == earlier["replicas"]:
+                    return
             check = self._new_check(checked, batch, counts[0])
         if mode is Mode.TRAIN:
             job.notice(f"checking that {group.replicas} replicas get one device's numbers", warning=False)
         verdict = check.run(batch, counts)
-        self._accept(verdict)
+        acceptance.accept(self._task, verdict, within_fit=self._within_fit, is_first=True)
         self._follow(verdict.recipe)
-        if can_be_kept and not any(verdict[1:]):
+        if can_be_kept and verdict.is_clean:
             self._to_keep = check.key, check.findings()
 
     def _new_check(self, checked: Task, batch: Batch, count: int) -> Check:
@@ -183,41 +178,6 @@ class CheckedStep:
         if self._task.mode is Mode.PREDICT and check.variables.written:
             raise StaysOnOneDevice(Obstacle("it changes variables"))
 
-    def _accept(self, verdict: Verdict) -> None:
-        job, adapter, mode, _ = self._task
-        debug(f"check of the {mode.value} step: {verdict._replace(recipe=verdict.recipe._replace(merges=()))}")
-        step = "step" if mode is Mode.TRAIN else "validation step"
-        is_forced = (
-            job.plan.strategy_named and self._within_fit and not (mode is Mode.TEST and adapter.overrides("test_step"))
-        )
-        version = adapter.keras.__version__
-        is_keras_own = not safety.has_own_step_or_loss(adapter, mode) and (
-            releases.release_of(version) < (3,) or releases.KERAS.covers(version)
-        )
-        logs = ", ".join(verdict.wrong_logs)
-        if difference := verdict.difference or ("" if self._within_fit else logs):
-            cause = f"in a check of the {step}, {difference} on the replicas differs from one device's"
-            if not is_forced:
-                raise StaysOnOneDevice(Obstacle(cause, NAME_THE_STRATEGY))
-            job.notice(f"warning: {script_place()}: {cause}; continuing, because the spec names its strategy")
-        elif verdict.doubt:
-            cause = (
-                f"a check of the {step} cannot show that the replicas get one device's numbers, because {verdict.doubt}"
-            )
-            if not (is_forced or (is_keras_own and self._within_fit)):
-                raise StaysOnOneDevice(Obstacle(cause, NAME_THE_STRATEGY))
-            job.notice(f"warning: {script_place()}: {cause}; it runs on the replicas unchecked")
-        elif logs:
-            job.notice(
-                f"warning: {script_place()}: the logged {logs} differs from one device's, because each replica "
-                "computes it from its own rows; the weights are not affected"
-            )
-        if verdict.open_logs and not self._steps:
-            job.notice(
-                f"warning: {script_place()}: the logged {', '.join(verdict.open_logs)} was zero in a check of the "
-                f"{step}, so it is taken to be a mean over the rows; if it is a sum, log it with a keras.metrics.Sum"
-            )
-
     def _check_again(self, check: Check, batch: Batch) -> None:
         job, _, mode, group = self._task
         self._next_check *= REPEAT_FACTOR
@@ -236,7 +196,7 @@ class CheckedStep:
             job.notice(f"warning: {script_place()}: {cause}; continuing on the replicas")
             return
         if verdict.wrong_logs:
-            self._accept(verdict._replace(doubt=None))
+            acceptance.accept(self._task, verdict._replace(doubt=None), within_fit=self._within_fit, is_first=False)
         if _rules(verdict.recipe) != _rules(self._recipe):
             job.notice(
                 f"warning: {script_place()}: in the first {self._steps} {mode.value} steps, a metric or another "
@@ -251,7 +211,7 @@ class CheckedStep:
         before = [(variable, variable.numpy()) for variable in self._written]
         step = self._step_for(batch)
         try:
-            with adapter.keeping_seeds():
+            with contextlib.nullcontext() if step.has_run else adapter.keeping_seeds():
                 logs = step(batch)
             if mode is Mode.TRAIN and self._least_rows is None and safety.has_own_code(adapter, mode):
                 consistency.check_update(self._task, [pair for pair in before if pair[0].trainable])
@@ -264,38 +224,20 @@ class CheckedStep:
                 raise StaysOnOneDevice(obstacle) from error
             self._uses_xla, self._variants = False, {}
             logs = self._run_or_undo(batch)
-            self._say_uncompiled(f"the replicas' {mode.value} step", summary_of(error))
+            acceptance.say_uncompiled(self._task, "", summary_of(error))
             return logs
         if self._to_keep:
             (key, findings), self._to_keep = self._to_keep, None
             kept.keep(job, key, {**findings, "replicas": kept.digest(step.trace(batch))})
         if any(each.has_uncompiled_loops for each in step.compiled):
-            self._say_uncompiled(f"each loop in the replicas' {mode.value} step", "its state would cross an exchange")
+            acceptance.say_uncompiled(self._task, "each loop in ", "its state would cross an exchange")
+        if mode is Mode.TRAIN and not step.has_run:
+            acceptance.say_what_differs(step, batch.rows, has_noise=self._has_noise)
+        step.has_run = True
         if mode is Mode.TRAIN and self._least_rows is None:
-            self._say_what_differs(step, batch.rows // group.replicas)
             self._trainable = list(map(id, adapter.model.trainable_weights))
         self._least_rows = min(self._least_rows or batch.rows, batch.rows // group.replicas * group.replicas)
         return logs
-
-    def _say_uncompiled(self, what: str, cause: str) -> None:
-        text = f"{what} runs without XLA, which one device would use ({cause})"
-        self._task.job.notice(f"warning: {script_place()}: {text}")
-
-    def _say_what_differs(self, step: ReplicatedStep, rows: int) -> None:
-        job, adapter, _, group = self._task
-        job.notice(f"fit runs on {group.replicas} replicas, which share each batch", warning=False)
-        if self._has_noise:
-            kinds = ", ".join(safety.noisy_layers(adapter)) or "The step's noise"
-            job.notice(f"{kinds}: acts per replica, so numbers differ a little from one device's")
-        if step.has_own_statistics:
-            fix = (
-                "it cannot be synchronized inside a tf.function, a loop or a condition"
-                if step.synchronizes
-                else "for one device's, set `strategy.batch_norm: synchronized`"
-            )
-            job.notice(f"batch norm acts per replica, on {rows} rows, so numbers differ; {fix}")
-        if adapter.optimizers() != adapter.inner_optimizers():
-            job.notice("with loss scaling, replicas and one device may differ in which overflowing steps they skip")
 
     def _end_checks(self) -> None:
         if self._check:

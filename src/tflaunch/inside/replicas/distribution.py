@@ -10,8 +10,9 @@ from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import DatasetIterator, Nest
 from tflaunch.inside.notices import script_place
 from tflaunch.inside.replicas import batches, consistency, idle, safety
+from tflaunch.inside.replicas.acceptance import StaysOnOneDevice
 from tflaunch.inside.replicas.batches import Batch
-from tflaunch.inside.replicas.checked_step import CheckedStep, StaysOnOneDevice
+from tflaunch.inside.replicas.checked_step import CheckedStep
 from tflaunch.inside.replicas.group import Group, Task
 from tflaunch.inside.replicas.mirrors import Mirrors
 from tflaunch.inside.replicas.reading_ahead import ReadAhead

@@ -52,7 +52,9 @@ def has_own_step_or_loss(adapter: ModelAdapter, mode: Mode) -> bool:
 
 
 def has_own_update(adapter: ModelAdapter) -> bool:
-    is_built_in = all(map(adapter.is_built_in, adapter.inner_optimizers()))
+    """Whether the script's code is in the update, or runs after it."""
+    metrics = (part for each in adapter.compiled_metrics() for part in each[:2] if part)
+    is_built_in = all(map(adapter.is_built_in, (*adapter.inner_optimizers(), *metrics)))
     return not is_built_in or adapter.overrides("train_step", "compute_metrics")
 
 

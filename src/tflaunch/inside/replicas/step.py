@@ -31,6 +31,7 @@ class ReplicatedStep:
         self.synchronizes = synchronizes
         # Whether some batch norm, as traced, uses only its replica's rows.
         self.has_own_statistics = False
+        self.has_run = False
         self.compiled: list[CompiledStep] = []
         self._traced = TracedStep(self._compiled_step if uses_xla else self._step)
         self._loop: tuple[object, Any] = (None, None)

@@ -19,13 +19,13 @@ from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.job import Job
 from tflaunch.inside.replicas import collectives
 from tflaunch.inside.replicas.group import Task
-from tflaunch.inside.replicas.outputs import Output
 from tflaunch.inside.replicas.tracing import Pass, current_pass
 
 MEANS = ("sum_over_batch_size", "mean", "auto")
 ARGUMENTS = ("x", "y", "y_pred", "sample_weight")
 # Keras's functions that mix rows. A check on a few rows can miss that, as Dice is constant where all targets are zero.
 ACROSS_ROWS = {"dice", "tversky", "circle", "pearson_correlation", "concordance_correlation"}
+ACTIVATIONS = {"Softmax": lambda z: tf.raw_ops.Softmax(logits=z), "Sigmoid": lambda z: tf.raw_ops.Sigmoid(x=z)}
 
 
 def ways(adapter: ModelAdapter, mode: Mode) -> list[bool]:
@@ -149,8 +149,14 @@ def _whole(current: Pass, structure: Nest, with_gradient: bool) -> Nest:
             whole.set_shape([piece.all_rows, *own.shape[1:]])
         return whole
 
-    def joined(part: Nest) -> Nest:
-        output = Output(current.task.adapter, part)
-        return output.made_of([spliced(each) for each in output.parts])
+    def joined(output: Nest) -> Nest:
+        """With the mask and the logits that Keras hangs on an output."""
+        adapter = current.task.adapter
+        logits = adapter.logits_of(output)
+        # Keras's cross-entropies also find the logits behind such an operation, and clip the outputs if they find none.
+        activation = logits is None and isinstance(output, tf.Tensor) and ACTIVATIONS.get(output.op.type)
+        whole = activation(spliced(output.op.inputs[0])) if activation else spliced(output)
+        adapter.annotate(whole, spliced(adapter.mask_of(output)), spliced(logits))
+        return whole
 
     return tf.nest.map_structure(joined, structure)

@@ -126,7 +126,8 @@ class CompiledStep:
                 if not program:
                     inputs.append(outside(str(reference), int(dtype)))
                 elif source is not None and (keys[source] == key or self._is_constant(source)):
-                    program.add_constant(self._nodes[source]) if keys[source] != key else None
+                    if keys[source] != key:
+                        program.add_constant(self._nodes[source])
                     inputs.append(str(reference))
                 else:
                     inputs += program.take(outside(str(reference), int(dtype)), int(dtype))
@@ -207,12 +208,12 @@ def _added(function: Any, node: Any) -> Any:
 
 def _in_order(after: list[list[int]]) -> list[int]:
     """The places, each after those that it waits for."""
-    order: list[int] = []
-    waits, followers = [len(each) for each in after], [[] for _ in after]  # type: list[int], list[list[int]]
+    waits = [len(each) for each in after]
+    followers: list[list[int]] = [[] for _ in after]
     for place, earlier in enumerate(after):
         for each in earlier:
             followers[each].append(place)
-    order += (place for place, count in enumerate(waits) if not count)
+    order = [place for place, count in enumerate(waits) if not count]
     for place in order:
         for follower in followers[place]:
             waits[follower] -= 1

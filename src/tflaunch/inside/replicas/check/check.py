@@ -34,6 +34,10 @@ class Verdict(NamedTuple):
     wrong_logs: Sequence[str] = ()
     open_logs: Sequence[str] = ()
 
+    @property
+    def is_clean(self) -> bool:
+        return not (self.difference or self.doubt or self.wrong_logs or self.open_logs)
+
 
 class Check:
     """Making one traces the step for one device, on `count` of the batch's rows. Errors of the step are raised."""
@@ -53,7 +57,7 @@ class Check:
     def key(self) -> str:
         group, losses = self._task.group, [bool(loss.layer) for loss in self._one_device.notes.losses]
         ways = [each.gathers for each in self._candidates]
-        return kept.digest(self.rerun.concrete, self._task.mode.value, group.on_gpus, losses, ways)
+        return kept.digest(self.rerun.concrete, self._task.mode.value, self.count, group.on_gpus, losses, ways)
 
     def findings(self) -> dict[str, Any]:
         """Of a check that has passed, as plain data."""
@@ -86,12 +90,12 @@ class Check:
             for count in counts:
                 sample = rows.sample(group, batch, count, self._samples)
                 self._samples += 1
-                with contextlib.suppress(NoRoom):
+                try:
                     doubts.append(_blindness(self._compare(sample, start)))
-                if doubts and self._best.found.difference:
+                except NoRoom:
+                    return self._unchecked(batch, NO_ROOM)
+                if self._best.found.difference:
                     break
-        if not doubts:
-            return self._unchecked(batch, NO_ROOM)
         best, found = self._best, self._best.found
         doubt = doubts[0] if all(doubts) else best.unseen()
         if found.difference and (self.rerun.has_other_noise or doubts[-1]):

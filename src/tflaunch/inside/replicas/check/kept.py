@@ -39,16 +39,14 @@ def keep(job: Job, key: str, found: object) -> None:
 
 
 def digest(concrete: Any, *more: object) -> str:
-    """Of what a trace computes. Names and the variables' values do not count; constants do."""
+    """Of what a trace computes. Names and the variables' values do not count; shapes and constants do."""
     main = concrete.function_def
     has_calls = any(value.func.name or value.list.func for node in main.node_def for value in node.attr.values())
     library = concrete.graph.as_graph_def().library.function if has_calls else ()
     constants = [each for each in concrete.graph.external_captures if each.dtype not in (tf.resource, tf.variant)]
-    parts = [
-        _of_function(main, {each.signature.name: each for each in library}),
-        repr([__version__, tf.__version__, *more]),
-    ]
-    whole = hashlib.sha256(" ".join(parts).encode())
+    shapes = [str(each.shape) for operation in concrete.graph.get_operations() for each in operation.outputs]
+    computation = _of_function(main, {each.signature.name: each for each in library})
+    whole = hashlib.sha256(repr([computation, shapes, __version__, tf.__version__, *more]).encode())
     for each in constants:
         whole.update(tf.io.serialize_tensor(each).numpy())
     return whole.hexdigest()

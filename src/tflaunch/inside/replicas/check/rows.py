@@ -42,11 +42,14 @@ def plans(task: Task, batch: Batch, piece: int, graph: Graph | None) -> list[tup
 
 
 def _bytes_made(graph: Any, batch: Batch) -> int:
-    """By all of a step's operations. A size that the trace leaves open is taken to be the batch's largest."""
+    """By all of a step's operations. An open first size is the batch's rows, and another its largest other size."""
     parts = (part for part in tf.nest.flatten(batch.data, expand_composites=True) if part is not None)
-    largest = max(size for part in parts for size in (1, *part.shape))
+    largest = max(size for part in parts for size in (1, *part.shape[1:]))
     made = (each for operation in graph.get_operations() for each in operation.outputs if each.shape.rank)
-    return sum(each.dtype.size * math.prod(largest if size is None else size for size in each.shape) for each in made)
+    return sum(
+        each.dtype.size * (each.shape[0] or batch.rows) * math.prod(size or largest for size in each.shape[1:])
+        for each in made
+    )
 
 
 def sample(group: Group, batch: Batch, count: int, number: int) -> Batch:
