@@ -83,7 +83,7 @@ def test_small(gpu_memory):
     assert 4 <= gpu_memory.peak_mib < 5
 
 def test_runs_out():
-    taken(200)
+    taken(450)
 
 def test_counts():
     tf.math.bincount([1, 2], weights=[1.0, 2.0])
@@ -109,7 +109,7 @@ def test_a_test_draws_the_same_alone_and_after_others_and_logical_cpus_count(cpu
 def test_each_tests_memory_is_its_own_and_a_failure_names_its_cause(machine, pytester, run_tests):
     m = machine([gpu_line(0), gpu_line(1)])
     pytester.makepyfile(test_gpu=LEAKING)
-    options = ["--set=memory.limit=256", "--set=runtime.deterministic=true", "--report=out"]
+    options = ["--set=memory.limit=512", "--set=runtime.deterministic=true", "--report=out"]
     result = run_tests(m, "-n2", "--dist=loadfile", "--junitxml=junit.xml", options=options, FAKEGPU_IDLE_KERNELS="1")
     result.assert_outcomes(passed=5, failed=3)
     result.stdout.fnmatch_lines(["Earlier tests of this process left*", "* 128 MiB  test_gpu.py::test_leaks"])

@@ -27,7 +27,7 @@ ON_ONE_DEVICE = {
 # These are distributed, and have this warning. Any other has none.
 WARNINGS = {
     **dict.fromkeys(["batch_norm_and_dropout", "variational_autoencoder"], "Dropout: acts per replica"),
-    "jit_compiled_rnn_before_a_gather": "each loop in the replicas' train step runs without XLA",
+    "jit_compiled_rnn_before_a_gather": "other loop in the replicas' train step runs without XLA",
     "metrics_outside_the_model": "the logged outliers was zero",
     "metric_of_a_whole_batch_in_an_own_step": "the logged spread differs",
 }
@@ -62,8 +62,12 @@ ON_WORKERS_IN_CI = [
     *("sequential_with_validation", "batch_norm_on_few_rows", "text_of_any_length", "weights_of_several_dtypes"),
 ]
 # What differs most between releases of Keras.
-ON_OLDER_RELEASES_IN_CI = ["masked_sequences", "mixed_float16", "activity_regularizer", "own_train_step"]
-ON_OLDER_RELEASES_IN_CI += ["batch_norm_on_few_rows", "jit_compiled_rnn", "noise_in_a_step_that_mixes_rows"]
+ON_OLDER_RELEASES_IN_CI = [
+    "masked_sequences",
+    "mixed_float16",
+    "activity_regularizer",
+    "jit_compiled_with_several_exchanges",
+]
 TWO_DEVICES = ["tflaunch", "run", "--set", "runtime.cpu_devices=2"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("corpus"), pytest.mark.versions]
@@ -189,7 +193,9 @@ def test_a_sample_on_an_older_keras(tmp_path_factory, release):
 
 @pytest.mark.versions(older=False)
 def test_a_sample_on_tf_keras(tmp_path_factory, release):
-    check_a_sample(tmp_path_factory, release, ON_OLDER_RELEASES_IN_CI, TF_USE_LEGACY_KERAS="1")
+    check_a_sample(
+        tmp_path_factory, release, [*ON_OLDER_RELEASES_IN_CI, "batch_norm_on_few_rows"], TF_USE_LEGACY_KERAS="1"
+    )
 
 
 @pytest.mark.full

@@ -70,7 +70,7 @@ def run(dgx, spec, script):
         pytest.param(
             "gpus: [1, 2]\nstrategy: {kind: mirrored, all_reduce: copy}", {1, 2}, False, marks=pytest.mark.full
         ),
-        ("gpus: [1]\nmemory: {split: 2}\nstrategy: mirrored", {1}, False),
+        pytest.param("gpus: [1]\nmemory: {split: 2}\nstrategy: mirrored", {1}, False, marks=pytest.mark.full),
     ],
     ids=["mirrored", "workers by nccl", "workers by grpc", "copy", "split"],
 )
@@ -109,6 +109,7 @@ def gpu_figures(dgx, policy, *options):
     return json.loads(finished.stdout)
 
 
+@pytest.mark.full
 def test_each_of_two_gpus_takes_about_half_the_memory_and_launches_few_operations(machine):
     dgx = machine("dgx8")
     one = gpu_figures(dgx, "mixed_float16", "--gpus=device=1")

@@ -72,6 +72,7 @@ def say_what_differs(step: ReplicatedStep, rows: int, *, has_noise: bool) -> Non
             if step.synchronizes
             else "for one device's, set `strategy.batch_norm: synchronized`"
         )
-        job.notice(f"batch norm acts per replica, on {rows // group.replicas} rows, so numbers differ; {fix}")
+        text = f"batch norm acts per replica, on {rows // group.replicas} rows, so numbers differ; {fix}"
+        job.notice(f"{script_place()}: {text}")
     if adapter.optimizers() != adapter.inner_optimizers():
         job.notice("with loss scaling, replicas and one device may differ in which overflowing steps they skip")

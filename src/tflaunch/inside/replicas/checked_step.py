@@ -144,7 +144,8 @@ class CheckedStep:
         check = self._new_check(checked, batch, counts[0])
         # What Python does in a step is not in its trace, and workers need not share a cache.
         can_be_kept = not (check.rerun.calls_python or group.spans_workers)
-        if can_be_kept and (earlier := kept.find(job, check.key)):
+        key = f"{check.key}-{batch.rows}-{group.replicas}" if can_be_kept else None
+        if key and (earlier := kept.find(job, key)):
             with contextlib.suppress(Exception):  # A check and a first step then meet the error, and deal with it.
                 check.go_on_from(earlier)
                 self._follow(check.recipe())
@@ -156,8 +157,8 @@ class CheckedStep:
         verdict = check.run(batch, counts)
         acceptance.accept(self._task, verdict, within_fit=self._within_fit, is_first=True)
         self._follow(verdict.recipe)
-        if can_be_kept and verdict.is_clean:
-            self._to_keep = check.key, check.findings()
+        if key and verdict.is_clean:
+            self._to_keep = key, check.findings()
 
     def _new_check(self, checked: Task, batch: Batch, count: int) -> Check:
         self._end_checks()
@@ -230,7 +231,8 @@ class CheckedStep:
             (key, findings), self._to_keep = self._to_keep, None
             kept.keep(job, key, {**findings, "replicas": kept.digest(step.trace(batch))})
         if any(each.has_uncompiled_loops for each in step.compiled):
-            acceptance.say_uncompiled(self._task, "each loop in ", "its state would cross an exchange")
+            cause = "synchronized batch norm, or a loss over the whole batch, parts it from its backward pass"
+            acceptance.say_uncompiled(self._task, "each RNN or other loop in ", cause)
         if mode is Mode.TRAIN and not step.has_run:
             acceptance.say_what_differs(step, batch.rows, has_noise=self._has_noise)
         step.has_run = True
