@@ -71,9 +71,12 @@ while True:
         execution(batches)
     clock.on_epoch_end(0)
 """
-COMPILED_FIT = CONVOLUTIONS.replace('metrics=["accuracy"]', "jit_compile=True")
+# One endless input for both sides, as closing a tf.data iterator can take longer than ten steps.
+COMPILED = CONVOLUTIONS.partition("model.fit")[0].replace('metrics=["accuracy"]', "jit_compile=True")
+COMPILED += "dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(64, drop_remainder=True).repeat()\n"
+COMPILED_FIT = COMPILED + "model.fit(dataset, steps_per_epoch=10, epochs=10**6, verbose=0, callbacks=[Clock()])"
 COMPILED_LOOP = (
-    CONVOLUTIONS.partition("model.fit")[0].replace("with scope:", "if True:")
+    COMPILED.replace("with scope:", "if True:")
     + """
 # Each replica has a model of its own, as XLA cannot compile the update of a mirrored variable.
 replicas = []
@@ -101,11 +104,11 @@ def step(rows, targets):
             update(total[1])
     return total[0]
 
-dataset, clock = tf.data.Dataset.from_tensor_slices((x, y)).batch(64, drop_remainder=True), Clock()
+batches, clock = iter(dataset), Clock()
 while True:
     clock.on_epoch_begin(0)
-    for batch in dataset:
-        float(step(*batch))
+    for _ in range(10):
+        float(step(*next(batches)))
     clock.on_epoch_end(0)
 """
 )

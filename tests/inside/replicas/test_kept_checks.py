@@ -1,15 +1,15 @@
-"""A check that has passed is not made again for a step that traces the same."""
+"""A check that has passed is not made again for a step that traces the same, and it keeps no model alive."""
 
 import pytest
 
 pytestmark = pytest.mark.slow
 
 FITS = """
-import sys
+import sys, weakref
 import keras, numpy as np, tensorflow as tf
 from tflaunch.inside.replicas.check.check import Check
 
-checks, run = [], Check.run
+checks, models, run = [], [], Check.run
 Check.run = lambda *given: checks.append(1) or run(*given)
 
 class Summing(keras.Sequential):
@@ -26,6 +26,7 @@ def fit(width=2, divisor=lambda: 1):
     model.divisor = divisor
     model.compile(keras.optimizers.SGD(0.01))
     checks.clear()
+    models.append(weakref.ref(model))
     total = model.fit(x, x[:, :1], batch_size=9, verbose=0, shuffle=False).history["total"][0]
     print(len(checks), f"{total:.4f}")
 
@@ -35,6 +36,8 @@ if sys.argv[1:]:
     fit(width=3)
     # The same trace on one device, and another on the replicas.
     fit(width=3, divisor=lambda: tf.distribute.get_strategy().num_replicas_in_sync)
+    keras.backend.clear_session()
+    print(sum(each() is not None for each in models))
 """
 
 
@@ -42,10 +45,11 @@ def test_within_a_job_and_in_the_cache(cpu):
     cpu.write("devices.yaml", "runtime: {cpu_devices: 2, cache: cache}")
     cpu.write("fits.py", FITS)
     first = cpu.tflaunch("run", "fits.py", "all")
-    (checked, total), again, wider, divided = map(str.split, first.stdout.splitlines())
+    (checked, total), again, wider, divided, alive = map(str.split, first.stdout.splitlines())
     assert checked == "1"
     assert again == ["0", total]
     assert wider[0] == "1"
     assert divided == wider
+    assert alive == ["0"]
     assert "checking that 2 replicas get one device's numbers" in first.stderr
     assert cpu.tflaunch("run", "fits.py").stdout.split() == ["0", total]

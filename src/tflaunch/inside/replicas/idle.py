@@ -49,7 +49,8 @@ def on_one_device(job: Job, cause: str, fix: str, *, trains: bool = True) -> Non
             job.fail(SpecError(f"{place}: {cause}, so it cannot be spread over the workers", fix))
     elif job.plan.strategy == "mirrored" and (idle := len(local_devices()) - 1):
         job.notice(
-            f"warning: {place}: {cause}, so training runs on one device and {idle} other(s) sit idle; to use them, {fix}",
+            f"warning: {place}: {cause}, so training runs on one device and {idle} other(s) sit idle; "
+            f"to use them, {fix}",
             f"{place} {cause} {job.state(_Thread).fit}",
         )
 
