@@ -40,6 +40,8 @@ FLOW_CONTEXTS = tuple(
         "Operation._get_control_flow_context",
     )
 )
+# Attributes of a function or a node.
+MUST_COMPILE, NO_INLINING, COLOCATION = "_XlaMustCompile", "_noinline", "_class"
 FOR_REPLICAS = (
     *(XLA_CONTEXT, *FLOW_CONTEXTS),
     *(PUSH_THREAD_MODE, POP_THREAD_MODE, MODE_WITHOUT_STRATEGY, CAPTURE, RECORD_ON_TAPES),

@@ -146,7 +146,7 @@ class _Program:
     def __init__(self, function: Any, name: str, device: str) -> None:
         self.function, self._name, self._device = function, name, device
         function.signature.name, function.signature.is_stateful = name, True
-        function.attr["_XlaMustCompile"].b = function.attr["_noinline"].b = True
+        function.attr[graphs.MUST_COMPILE].b = function.attr[graphs.NO_INLINING].b = True
         self._arguments: dict[str, str] = {}
         self._waits_for: dict[str, None] = {}
         self._results: dict[str, str] = {}
@@ -190,7 +190,7 @@ class _Program:
         call = main.node_def.add(name=self._name, op="StatefulPartitionedCall", device=self._device)
         call.input[:] = [*self._arguments, *self._waits_for]
         call.attr["f"].func.name = self._name
-        call.attr["_XlaMustCompile"].b = True
+        call.attr[graphs.MUST_COMPILE].b = True
         for key, arguments in (
             ("Tin", self.function.signature.input_arg),
             ("Tout", self.function.signature.output_arg),
@@ -202,7 +202,7 @@ class _Program:
 def _added(function: Any, node: Any) -> Any:
     copy = function.node_def.add()
     copy.CopyFrom(node)
-    copy.attr.pop("_class", None)  # It names a node that may now be in another function.
+    copy.attr.pop(graphs.COLOCATION, None)  # It names a node that may now be in another function.
     return copy
 
 
