@@ -188,7 +188,8 @@ def pieces(batch, share):
     split = len(tf.nest.flatten(batch)[0]) >= share.replicas
     each = share.replicas // share.workers
     own = range(share.rank * each, (share.rank + 1) * each)
-    return [as_lists(batches.piece_of(batch, replica, share.replicas).data if split else batch) for replica in own]
+    bounds = (batches.bounds(replica, share.replicas, batches.Batch(batch).rows) for replica in own)
+    return [as_lists(batches.cut(batch, *each)) for each in bounds] if split else [as_lists(batch)] * len(own)
 
 
 def compare(make, workers, replicas, is_counted=True):
