@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -57,10 +56,7 @@ class CheckedStep:
         except BaseException:
             self._end_checks()
             raise
-        assert self._check
-        if safety.has_own_code(task.adapter, task.mode) and self._may_check_again:
-            weakref.finalize(self, self._check.close).atexit = False
-        else:
+        if not (safety.has_own_code(task.adapter, task.mode) and self._may_check_again):
             self._end_checks()
 
     def __call__(self, batch: Batch) -> Nest:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,10 @@ class Rerun:
             function.signature.name = names[function.signature.name]
             self._edit(function, names)
             graphs.add_function(function)
-        self._names = [each.signature.name for each in functions]
+        self._name = main.signature.name
+        # It must not refer to this trace, which leads to the model and would keep that in memory.
+        self.close = weakref.finalize(self, _remove_functions, [each.signature.name for each in functions])
+        self.close.atexit = False
 
     def __call__(self, arguments: Sequence[Nest], stand_ins: Mapping[int, Storage]) -> Nest:
         """`stand_ins` are used in place of the variables whose handles have these ids."""
@@ -60,14 +64,10 @@ class Rerun:
         outputs: list[Tensor] = tf.raw_ops.StatefulPartitionedCall(
             args=[*given, *captured],
             Tout=[each.dtype for each in self.concrete.outputs],
-            f=self._names[0],
+            f=self._name,
             config_proto=config.SerializeToString(),
         )
         return tf.nest.pack_sequence_as(self.concrete.structured_outputs, outputs or [], expand_composites=True)
-
-    def close(self) -> None:
-        while self._names:
-            graphs.remove_function(self._names.pop())
 
     def _edit(self, function: Any, names: dict[str, str]) -> None:
         sources = [*(name for node in function.node_def for name in node.input), *function.ret.values()]
@@ -92,6 +92,11 @@ class Rerun:
                 self.calls_python = True
             elif is_noise(node.op) or (node.op.startswith("FusedBatchNorm") and node.attr["is_training"].b):
                 self.has_noise = self.has_other_noise = True
+
+
+def _remove_functions(names: list[str]) -> None:
+    for name in reversed(names):
+        graphs.remove_function(name)
 
 
 def is_noise(kind: str) -> bool:
