@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.support import ROOT
+from tests.support import ON_SOME_CPUS, ROOT
 
 EXAMPLES = ROOT / "app/examples"
 
@@ -29,7 +29,8 @@ def test_the_app_insists_on_a_gpu_and_its_laptop_profile_trains_without(cpu):
     finished = cpu.tflaunch("run", "--profile", "laptop", ROOT / "app/train.py")
     assert accuracy(finished) >= 0.95
     assert (cpu.dir / "outputs/model.keras").exists()
-    assert [line for line in finished.stderr.splitlines() if not line.startswith("tflaunch: ")] == []
+    others = [line for line in finished.stderr.splitlines() if not line.startswith("tflaunch: ")]
+    assert [line for line in others if not ON_SOME_CPUS.search(line)] == []
 
 
 def test_every_example_has_a_test():
