@@ -21,6 +21,10 @@ class Batch(NamedTuple):
     pieces: Any = None
 
     @property
+    def has_optionals(self) -> bool:
+        return any(part is None for part in tf.nest.flatten(self.data))
+
+    @property
     def rows(self) -> int | None:
         """None if the batch's parts do not share a first dimension."""
         sizes = {part.shape[0] if part.shape.rank else None for part in _parts(self.data)}

@@ -88,9 +88,8 @@ class CheckedStep:
     def repeat(self, batch: Batch, logs: Nest, iterator: DatasetIterator, count: int) -> tuple[Nest, int, Batch | None]:
         """As ReplicatedStep.repeat, where that is possible."""
         has_scalar_logs = all(tf.is_tensor(log) and log.shape.rank == 0 for log in tf.nest.flatten(logs))
-        has_optionals = any(part is None for part in tf.nest.flatten(batch.data))
         # Workers compare each batch's size before they exchange anything.
-        if self._task.group.spans_workers or not has_scalar_logs or has_optionals or self._least_rows is None:
+        if self._task.group.spans_workers or not has_scalar_logs or batch.has_optionals or self._least_rows is None:
             return logs, count, None
         step, least_rows = self._step_for(batch), self._least_rows
         if self._has_batch_norm and self._task.job.plan.batch_norm == "auto" and not step.synchronizes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tflaunch.inside.compat.model import Mode, ModelAdapter
+from tflaunch.inside.compat.model import Computation, Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import Graph, Layer
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.mirrors import device_of
@@ -51,19 +51,23 @@ def has_own_step_or_loss(adapter: ModelAdapter, mode: Mode) -> bool:
     return adds_loss or adapter.overrides(f"{mode.value}_step", "compute_loss", "compute_metrics")
 
 
+def is_keras_own(adapter: ModelAdapter, *computations: Computation) -> bool:
+    return all(adapter.is_built_in(part) for each in computations for part in each[:2] if part is not None)
+
+
 def has_own_update(adapter: ModelAdapter) -> bool:
     """Whether the script's code is in the update, or runs after it."""
-    metrics = (part for each in adapter.compiled_metrics() for part in each[:2] if part)
-    is_built_in = all(map(adapter.is_built_in, (*adapter.inner_optimizers(), *metrics)))
+    is_built_in = all(map(adapter.is_built_in, adapter.inner_optimizers()))
+    is_built_in = is_built_in and is_keras_own(adapter, *adapter.compiled_metrics())
     return not is_built_in or adapter.overrides("train_step", "compute_metrics")
 
 
 def has_own_code(adapter: ModelAdapter, mode: Mode) -> bool:
     """Whether any of the step is the script's. What such code does with rows may depend on the data, or change."""
-    compiled = (part for each in (*adapter.compiled_losses(), *adapter.compiled_metrics()) for part in each[:2] if part)
-    parts = (*adapter.layers(), *adapter.inner_optimizers(), *compiled)
+    is_built_in = all(map(adapter.is_built_in, (*adapter.layers(), *adapter.inner_optimizers())))
+    is_built_in = is_built_in and is_keras_own(adapter, *adapter.compiled_losses(), *adapter.compiled_metrics())
     has_lambda = any(isinstance(layer, adapter.keras.layers.Lambda) for layer in adapter.layers())
-    return has_lambda or has_own_step_or_loss(adapter, mode) or not all(map(adapter.is_built_in, parts))
+    return has_lambda or has_own_step_or_loss(adapter, mode) or not is_built_in
 
 
 def noisy_layers(adapter: ModelAdapter) -> list[str]:

@@ -29,8 +29,7 @@ class StepFunction:
         """Run a batch that has already been taken from Keras's iterator."""
         if batch.spec is None:
             return self.plain([batch.data] if self.mode is Mode.PREDICT else iter([batch.data]))
-        has_optionals = any(part is None for part in tf.nest.flatten(batch.data))
-        if self.mode is not Mode.PREDICT and self.adapter.steps_per_execution() == 1 and not has_optionals:
+        if self.mode is not Mode.PREDICT and self.adapter.steps_per_execution() == 1 and not batch.has_optionals:
             # Through Keras's own trace, whose random operations then go on from where they are.
             with tf.device("/device:CPU:0"):
                 one = tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(batch.data))

@@ -17,7 +17,7 @@ from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.model import Computation, Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import Nest
 from tflaunch.inside.job import Job
-from tflaunch.inside.replicas import collectives
+from tflaunch.inside.replicas import collectives, safety
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.tracing import Pass, current_pass
 
@@ -35,16 +35,12 @@ def ways(adapter: ModelAdapter, mode: Mode) -> list[bool]:
     is_needed = (
         len(losses) > 1
         or any(getattr(loss.owner, "reduction", None) not in MEANS for loss in losses)
-        or any(_is_keras_own(adapter, each) and not _row_by_row(each) for each in parts)
+        or any(safety.is_keras_own(adapter, each) and not _row_by_row(each) for each in parts)
     )
     if is_needed:  # Keras's own losses that need all rows may not show it on a few.
         return [True, False] if adapter.overrides(f"{mode.value}_step", "compute_loss", "compute_metrics") else [True]
-    is_known = all(_is_keras_own(adapter, each) for each in parts)
+    is_known = all(safety.is_keras_own(adapter, each) for each in parts)
     return [False, True] if is_known and not adapter.overrides("compute_loss", "compute_metrics") else [True, False]
-
-
-def _is_keras_own(adapter: ModelAdapter, computation: Computation) -> bool:
-    return all(map(adapter.is_built_in, (part for part in computation[:2] if part is not None)))
 
 
 def _row_by_row(computation: Computation) -> bool:
