@@ -148,7 +148,21 @@ class Claim:
                 return self._resume(found) if action is Action.RESUME else self._set_aside(found)
             stored = [each._replace(is_taken=True) if each is found else each for each in stored]
         history.is_in_order = False
+        self._mark_passed_over()
         return self._take_new(self._why_not(work, stored))
+
+    def _mark_passed_over(self) -> None:
+        """A job that keeps its own record, as a tuner does, does not come back to the fits that it has finished."""
+        job, marks = self._watcher.header.job, set(os.listdir(self.ledger))
+        finished = [
+            name
+            for name, header in self._stored().items()
+            if header["finished"] and marks.isdisjoint((name, name + ledger.DONE_SUFFIX))
+        ]
+        for name in finished:
+            is_own = (owner := self._owners().get(name)) and owner.log.header.job == job
+            if is_own and self._course(job) is not Course.REPEATS and not self._changes_since(name):
+                self._mark(name)
 
     def _resume(self, found: Saved) -> Outcome:
         path, earlier, headers = self.folder / found.name, found.earlier, self._history.headers

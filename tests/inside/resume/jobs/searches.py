@@ -15,7 +15,7 @@ import tensorflow as tf
 X = np.random.default_rng(0).normal(size=(48, 3)).astype("float32")
 Y = np.sin(X.sum(axis=1, keepdims=True))
 ARRAYS = {"x": X[:32], "y": Y[:32], "validation_data": (X[32:], Y[32:])}
-STEPS = itertools.count(1)
+STEPS, MODELS = itertools.count(1), itertools.count(1)
 
 
 class Progress(keras.callbacks.Callback):
@@ -32,6 +32,8 @@ def options(*callbacks):
 
 def build(dropout=0.1, seeds=True):
     """All trials have the same line, shapes, learning rate and starting weights."""
+    if b"%d" % next(MODELS) == posix.environ.get(b"STOP_AT_MODEL"):
+        os.kill(os.getpid(), signal.SIGTERM)
     if seeds:
         keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(4, "tanh"), keras.layers.Dropout(dropout), keras.layers.Dense(1)]
