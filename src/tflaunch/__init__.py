@@ -73,8 +73,12 @@ def steps(*bounds: int, **state: object) -> Iterable[int]:
 
     from tflaunch.inside.start import JOB
 
-    if not JOB.plan.checkpoint_dir:
+    if JOB.armed_pid is None:
         return range(*bounds)
+    from tflaunch.inside.watch.stalls import WatchedSteps
+
+    if not JOB.plan.checkpoint_dir:
+        return WatchedSteps(JOB, range(*bounds))
     from tflaunch.inside.resume.steps import Steps
 
-    return Steps(JOB, range(*bounds), state, sys._getframe(1))
+    return WatchedSteps(JOB, Steps(JOB, range(*bounds), state, sys._getframe(1)))

@@ -12,7 +12,8 @@ from tflaunch.host.model import Host
 from tflaunch.host.nvml import Query
 from tflaunch.host.read import read_host
 from tflaunch.jobs.listing import LIVE_STATES, Row, all_jobs, describe
-from tflaunch.report.summary import duration, epoch_of, mib, number
+from tflaunch.protocol.messages import duration
+from tflaunch.report.summary import epoch_of, mib, number
 from tflaunch.report.table import one_line, text_table
 from tflaunch.spec.load import SpecOptions
 

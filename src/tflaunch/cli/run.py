@@ -32,6 +32,7 @@ TRIAL_VARIABLE = "TFLAUNCH_TRIAL"
 @click.option(
     "--trial", metavar="N", envvar=TRIAL_VARIABLE, help="Run only this trial of the spec's sweep. The first is 0."
 )
+@click.option("--timeout", metavar="TIME", help="Save, stop and exit with 124 after this long, such as 4h.")
 @click.option("--resume", is_flag=True, help="Use the checkpoints although the job has changed.")
 @click.option("--fresh", is_flag=True, help="Set the job's checkpoints aside, and start again.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
@@ -46,6 +47,7 @@ def command(
     baseline: str | None,
     trace: str | None,
     trial: str | None,
+    timeout: str | None,
     resume: bool,
     fresh: bool,
     quiet: bool,
@@ -66,6 +68,8 @@ def command(
         raise click.UsageError("Name what to run: train.py, -m MODULE or -- COMMAND.")
     if detach and target.arguments[:1] == ("-",):
         raise click.UsageError("A detached job has no standard input to read the script from.")
+    if timeout is not None:
+        options = replace(options, settings=(*options.settings, f"timeout.total={timeout}"))
     loaded = load_current(options, target.script)
     # Elsewhere, variables have the values that they have there.
     loaded = with_choice(loaded if on else with_variables_expanded(loaded, os.environ), resume=resume, fresh=fresh)

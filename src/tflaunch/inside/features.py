@@ -38,14 +38,14 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
     from tflaunch.inside.replicas import idle, strategy
     from tflaunch.inside.resume import loops, stopping
     from tflaunch.inside.runtime import log_level, profiler, settings, shuffles
-    from tflaunch.inside.watch import failures
+    from tflaunch.inside.watch import buffers, failures
 
     _mention_if_untested(job, "TensorFlow", tensorflow, releases.TENSORFLOW)
     joining.claim_membership(job)
     devices = (log_level.NO_GPU_ERROR, presence.GPU_CHECK, context.GROWTH, context.LIMITS, context.CPU_DEVICES)
     strategies = (idle.WARNINGS, joining.MEETING, strategy.MULTI_WORKER, own_cluster.WATCH, own_rows.SPLIT_INPUT)
     patches.apply(job, *devices, *strategies, profiler.PROFILE, shuffles.DATASETS)
-    patches.apply(job, loops.UNSAVED_LOOPS, loops.DRAWS_AND_PASSES)
+    patches.apply(job, loops.UNSAVED_LOOPS, loops.DRAWS_AND_PASSES, buffers.NOTED)
     stopping.prepare(job)
     atexit.register(failures.explain_uncaught, job)
     settings.configure_tensorflow(job, tensorflow)
@@ -53,12 +53,13 @@ def _apply_to_tensorflow(job: Job, tensorflow: ModuleType) -> None:
 
 
 def _apply_to_keras(job: Job, keras: ModuleType, _: ModuleType | None = None) -> None:
-    from tflaunch.inside.watch import progress
+    from tflaunch.inside.watch import failures, progress, stalls
 
     patches.apply(job, progress.of_training(keras.__name__))
     _apply_plan_to_keras(job, keras)
     input_wait = [progress.INPUT_WAIT] if "tensorflow" in sys.modules else []
     patches.apply(job, progress.of_every_fit(keras.__name__), *input_wait)
+    patches.apply(job, stalls.of_fits(keras.__name__), failures.of_calls(keras.__name__))
 
 
 def _apply_plan_to_keras(job: Job, keras: ModuleType) -> None:
@@ -70,7 +71,7 @@ def _apply_plan_to_keras(job: Job, keras: ModuleType) -> None:
         from tflaunch.inside.loops import libraries
 
         library = libraries.keras_2(keras.__name__)
-        loops = (library.checkpoints, library.trace, library.distribution)
+        loops = (library.checkpoints, library.trace, library.distribution, library.arrays_on_host)
         patches.apply(job, settings.keras2_precision(keras.__name__), *loops, *library.for_workers)
         return
     _mention_if_untested(job, "Keras", keras, releases.KERAS)
@@ -86,7 +87,7 @@ def _apply_plan_to_keras(job: Job, keras: ModuleType) -> None:
     distribution = (
         library.distribution if is_tried or releases.KERAS.covers(keras.__version__) else unsupported.UNTESTED_FIT
     )
-    loops = (library.checkpoints, library.trace, distribution)
+    loops = (library.checkpoints, library.trace, distribution, library.arrays_on_host)
     patches.apply(job, *loops, *library.for_workers)
     patches.apply(job, unsupported.SUMMED_GRADIENTS, unsupported.CHANGE_OF_BACKEND, failures.WITHOUT_XLA)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import fcntl
+import functools
 import os
 import signal
 import sys
@@ -11,11 +13,11 @@ from types import FrameType
 from typing import NoReturn
 
 from tflaunch.inside.compat import autograph
-from tflaunch.protocol.errors import GpuUnavailable, TflaunchError
+from tflaunch.protocol.errors import GpuUnavailable, TflaunchError, TryLater
 from tflaunch.protocol.messages import report_error, say
 
 # A pool replaces a child that exits and never ends, so a child that must end the job tells its parent.
-GIVE_UP_SIGNAL = signal.SIGRTMAX - 3
+GIVE_UP_SIGNALS = {GpuUnavailable.status: signal.SIGRTMAX - 3, TryLater.status: signal.SIGRTMAX - 5}
 LIBRARY_MODULES = (
     "tflaunch",
     "tensorflow",
@@ -40,7 +42,10 @@ class Notices:
         """Prepare to be heard once a test runner has captured standard error, and to hear of a child's failure."""
         with contextlib.suppress(OSError):
             self._stream = fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 100)
-        signal.signal(GIVE_UP_SIGNAL, _child_gave_up)
+        for status, number in GIVE_UP_SIGNALS.items():
+            signal.signal(number, functools.partial(_child_gave_up, status))
+        if not faulthandler.is_enabled():
+            faulthandler.enable(self._stream)  # So that a crash shows Python's stack.
 
     def say_once(self, text: str, topic: str) -> None:
         if topic not in self._said:
@@ -70,8 +75,8 @@ def script_place() -> str:
     return "{}:{}".format(*autograph.place_of(chosen)) if chosen else "the command"
 
 
-def _child_gave_up(number: int, frame: FrameType | None) -> None:
-    _exit(GpuUnavailable.status)
+def _child_gave_up(status: int, number: int, frame: FrameType | None) -> None:
+    _exit(status)
 
 
 def _exit(status: int) -> NoReturn:
@@ -81,8 +86,8 @@ def _exit(status: int) -> NoReturn:
     if multiprocessing := sys.modules.get("multiprocessing"):
         parent = multiprocessing.parent_process()
         with contextlib.suppress(OSError):
-            if parent and status == GpuUnavailable.status:
-                os.kill(parent.pid, GIVE_UP_SIGNAL)
+            if parent and status in GIVE_UP_SIGNALS:
+                os.kill(parent.pid, GIVE_UP_SIGNALS[status])
         for child in multiprocessing.active_children():
             child.kill()
     os._exit(status)

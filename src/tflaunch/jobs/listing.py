@@ -15,6 +15,7 @@ from tflaunch.host.users import printable, user_name
 from tflaunch.jobs.entries import Entry, own_entries
 from tflaunch.jobs.own import stem_of
 from tflaunch.protocol.errors import UsageError
+from tflaunch.protocol.progress import read_pulses
 from tflaunch.report.progress import read_diverged, read_latest
 from tflaunch.spec.kinds import suggest
 
@@ -118,6 +119,9 @@ def describe(job: Job, jobs: Sequence[Job], host: Host) -> Row:
         row.command, row.log = list(map(os.fsdecode, entry.command)), os.fsdecode(entry.log) if entry.log else None
         row.epoch, row.epochs, row.loss, row.status = latest.epoch, latest.epochs, latest.loss_or_nan, entry.status
         row.diverged = read_diverged(entry.progress)
+        stalls = (pulse.stall for pulse, _ in read_pulses(entry.progress).values())
+        if job.state == "running" and (stall := next(filter(None, stalls), None)):
+            row.state, row.reason = "stalled", stall
         row.reason = row.reason or (entry.note if job.state in LIVE_STATES else None)
     row.seconds = round(max(row.seconds, 0), 1)
     return row

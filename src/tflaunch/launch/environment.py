@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,6 +26,11 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
         limits_mib={gpu.uuid: gpu.limit_mib for gpu in gpus if gpu.limit_mib},
         split=plan.memory.split,
         growth=plan.memory.growth,
+        pieces=spec.memory.microbatch if isinstance(spec.memory.microbatch, int) else 0,
+        booking=os.urandom(8).hex() if any(gpu.booked_mib for gpu in gpus) else None,
+        wait_s=spec.gpus.wait if spec.gpus else 0.0,
+        launcher=sys.executable,
+        stall_s=spec.timeout.stall,
         fallback_to_cpu=bool(spec.gpus and spec.gpus.fallback == "cpu"),
         exclusive=bool(spec.gpus and spec.gpus.exclusive),
         idle=bool(spec.gpus and spec.gpus.idle),

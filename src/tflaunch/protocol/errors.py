@@ -49,6 +49,10 @@ class SpecError(TflaunchError):
     status = 78
 
 
+class TimedOut(TflaunchError):
+    status = 124
+
+
 class NotExecutable(TflaunchError):
     status = 126
 

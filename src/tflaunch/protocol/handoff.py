@@ -23,6 +23,14 @@ class Handoff(NamedTuple):
     limits_mib: Dict[str, int]
     split: int = 1
     growth: bool = True
+    # How many pieces a replica's batch runs in. 0 is as many as it needs.
+    pieces: int = 1
+    # Set if the lease books the limit, once for all processes with this name. Another may wait so long for room.
+    booking: Optional[str] = None
+    wait_s: float = 0.0
+    # The launcher's Python.
+    launcher: str = ""
+    stall_s: float = 0.0
     fallback_to_cpu: bool = False
     # What the job asked of its GPUs, so that a nested run need not ask again.
     exclusive: bool = False
@@ -75,6 +83,9 @@ class Handoff(NamedTuple):
         """Whether the job must not go on without it, as opposed to one that `auto` chose on one machine."""
         return self.strategy_named or self.strategy == "multi_worker"
 
+    def wants_pieces(self) -> bool:
+        return self.pieces != 1
+
     def within(self, outer: "Handoff") -> "Handoff":
         """This plan as part of the job that `outer` began: in the same cluster, and with the same checkpoints."""
         shared = ("peers", "rank", "shared_seed", "checkpoint_dir", "fit_ledger", "fingerprint_log")
@@ -82,10 +93,13 @@ class Handoff(NamedTuple):
         return self._replace(**{key: getattr(outer, key) for key in (*shared, *saving)})
 
     def checked_for(self, outer: "Handoff") -> "Handoff":
-        """This plan, still listing versions and inputs for the `--report`, `--expect` or sweep around it."""
+        """This plan, still listing versions and inputs for the `--report`, `--expect` or sweep around it.
+
+        With no limit of its own, it has the outer run's, and shares that one's booking.
+        """
         expected = {**(outer.expected_versions or {}), **(self.expected_versions or {})}
         logs = self._replace(versions_log=outer.versions_log, trial_log=self.trial_log or outer.trial_log)
-        return logs._replace(expected_versions=expected or None)
+        return logs._replace(expected_versions=expected or None, booking=self.booking or outer.booking)
 
     def encode(self) -> str:
         return json.dumps(self._asdict(), separators=(",", ":"))

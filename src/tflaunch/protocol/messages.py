@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterable
 
@@ -38,6 +39,19 @@ def counted(count: int, noun: str) -> str:
 def listed(things: Iterable[object], most: int = 5, separator: str = ", ") -> str:
     names = list(map(str, things))
     return separator.join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{round(seconds, 1):g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = [(minutes, "min"), (rest, "s")] if minutes < 60 else [(minutes // 60, "h"), (minutes % 60, "min")]
+    return " ".join(f"{count} {unit}" for count, unit in parts if count)
+
+
+def mebibytes(size: int) -> str:
+    """Of a size in bytes."""
+    return f"{size / 2**30:.1f} GiB" if size >= 10 * 2**30 else f"{math.ceil(size / 2**20)} MiB"
 
 
 def dotted(version: tuple[int, ...]) -> str:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from tflaunch.report.summary import duration
+from tflaunch.protocol.messages import duration
 
 WIDTH, HEIGHT = 460, 170
 LEFT, RIGHT, TOP, BOTTOM = 52, 440, 12, 144

@@ -19,7 +19,7 @@ from tflaunch.host.image import IMAGE_ID_VARIABLE, IMAGE_VARIABLE, this_image
 from tflaunch.host.model import Host
 from tflaunch.plan.model import Plan
 from tflaunch.protocol.handoff import read_handoff
-from tflaunch.protocol.messages import say
+from tflaunch.protocol.messages import duration, say
 from tflaunch.protocol.progress import FITS
 from tflaunch.protocol.software import decisive, logged_versions
 from tflaunch.protocol.version import __version__
@@ -34,7 +34,7 @@ from tflaunch.report.model import FitRecord, Image, RunRecord
 from tflaunch.report.page import html_page
 from tflaunch.report.progress import read_diverged, read_fits, read_latest, read_tests
 from tflaunch.report.redact import Redactor
-from tflaunch.report.summary import duration, markdown_summary
+from tflaunch.report.summary import markdown_summary
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.section import as_document
 

@@ -11,8 +11,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tflaunch.protocol.messages import duration
 from tflaunch.report.model import Metrics
-from tflaunch.report.summary import duration, number
+from tflaunch.report.summary import number
 
 State = Literal["succeeded", "failed", "stopped", "running", "not started"]
 OWN_COLUMNS = ("trial", "state", "status", "seconds", "outdated", "epoch")

@@ -9,18 +9,11 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable
 
+from tflaunch.protocol.messages import duration
 from tflaunch.report.model import FitRecord, GpuRecord, RunRecord
 
 # GitHub rejects a step's summary above 1 MiB, and other programs write to it too.
 MAX_CELL_CHARACTERS = 1000
-
-
-def duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{round(seconds, 1):g} s"
-    minutes, rest = divmod(round(seconds), 60)
-    parts = [(minutes, "min"), (rest, "s")] if minutes < 60 else [(minutes // 60, "h"), (minutes % 60, "min")]
-    return " ".join(f"{count} {unit}" for count, unit in parts if count)
 
 
 def mib(size: int | None) -> str:

@@ -72,6 +72,11 @@ class Memory(Section, frozen=True):
         int | Percent | None, size(64, percent=True), "The most GPU memory for each logical device in each process."
     ] = None
     split: Annotated[int, integer(1, 64), "Logical devices per GPU."] = 1
+    microbatch: Annotated[
+        int | str,
+        integer(1, 4096, "auto"),
+        "Run each batch of `fit` in this many pieces, with one update; auto finds how many it needs.",
+    ] = 1
 
 
 class Strategy(Section, frozen=True):
@@ -94,6 +99,13 @@ class Workers(Section, frozen=True):
 
     count: Annotated[int, integer(1, 1024), "Processes that train together."] = 1
     timeout: Annotated[float, DURATION, "How long a worker waits for the others to start."] = 900.0
+
+
+class Timeout(Section, frozen=True):
+    short_form = ShortForm(lambda node: {"total": node}, DURATION.written_as)
+
+    total: Annotated[float, DURATION, "Save, and end the job with 124, when it has run this long. 0 is no limit."] = 0.0
+    stall: Annotated[float, DURATION, "The same, when training has made no progress for this long."] = 0.0
 
 
 class Runtime(Section, frozen=True):
@@ -120,6 +132,7 @@ class Spec(Section, frozen=True):
     workers: Annotated[Workers, Workers, "How many processes train together."] = Workers()
     runtime: Annotated[Runtime, Runtime, "TensorFlow's other settings."] = Runtime()
     checkpoint: Annotated[Checkpoint, Checkpoint, "Saving and resuming training."] = Checkpoint()
+    timeout: Annotated[Timeout, Timeout, "When to give up on the job."] = Timeout()
     report: Annotated[Report, Report, "The record of the run."] = Report()
     sweep: Annotated[Sweep, Sweep, "Trials for `sweep`, `render k8s` and `render slurm`."] = Sweep()
     env: Annotated[dict[str, str], VARIABLES, "Environment variables for the job."] = field(default_factory=dict)

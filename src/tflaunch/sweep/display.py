@@ -12,10 +12,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from tflaunch.jobs.entries import Entry
-from tflaunch.protocol.messages import say
+from tflaunch.protocol.messages import duration, say
 from tflaunch.report.progress import read_latest
 from tflaunch.report.results import tally
-from tflaunch.report.summary import duration, epoch_of, number
+from tflaunch.report.summary import epoch_of, number
 from tflaunch.report.table import one_line, text_table
 from tflaunch.spec.sweep import Trial
 from tflaunch.sweep.folder import SweepFolder

@@ -70,9 +70,10 @@ class Meter:
             shown.addsection("tflaunch", text)
 
     def _explanation(self, error: BaseException) -> str | None:
-        if not (self._left_mib and failures.is_out_of_memory(error)):
-            return failures.explanation(self._job, error)
-        return "\n".join(["Earlier tests of this process left GPU memory behind:", *largest(self._left_mib)])
+        lines = [failures.explanation(self._job, error)]
+        if self._left_mib and failures.is_out_of_memory(error):
+            lines += ["Earlier tests of this process left GPU memory behind:", *largest(self._left_mib)]
+        return "\n".join(filter(None, lines))
 
 
 def largest(sizes_mib: dict[str, float]) -> list[str]:

@@ -27,7 +27,7 @@ def for_workers(plan: Handoff, workers: int) -> list[Handoff]:
     sharers = math.ceil(workers / len(plan.uuids))
     rooms = [_room_mib(plan, uuid, sharers) for uuid in plan.uuids if uuid in {**plan.limits_mib, **plan.totals_mib}]
     limits = dict.fromkeys(plan.uuids, max(1, min(rooms) // sharers)) if rooms else {}
-    shared = plan._replace(limits_mib=limits)
+    shared = plan._replace(limits_mib=limits, booking=None)  # Together they keep to what the job has booked.
     return [_on(shared, [plan.uuids[worker % len(plan.uuids)]]) for worker in range(workers)]
 
 

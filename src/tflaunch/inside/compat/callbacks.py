@@ -6,7 +6,6 @@ import functools
 
 from tflaunch.inside.compat.target import Target
 
-PARAMETERS = {"train": "self logs", "epoch": "self epoch logs", "train_batch": "self batch logs"}
 FETCHES = tuple(
     Target(f"tensorflow.python.data.ops.iterator_ops:OwnedIterator.{name}", parameters="self")
     for name in ("__next__", "get_next_as_optional")
@@ -16,4 +15,5 @@ FETCHES = tuple(
 @functools.lru_cache(maxsize=None)
 def event(package: str, stage: str, end: str) -> Target:
     """`package` is keras or tf_keras."""
-    return Target(f"{package}:callbacks.CallbackList.on_{stage}_{end}", parameters=PARAMETERS[stage])
+    number = "epoch" if stage == "epoch" else "batch" if stage.endswith("_batch") else ""
+    return Target(f"{package}:callbacks.CallbackList.on_{stage}_{end}", parameters=f"self {number} logs")

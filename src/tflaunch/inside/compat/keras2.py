@@ -64,6 +64,7 @@ class Names:
             Target(f"{package}:Model.save_weights", parameters="self filepath"),
         )
         self.dataset_of_arrays = private("engine.data_adapter:TensorLikeDataAdapter.__init__", "self")
+        self.join_predictions = private("engine.training:potentially_ragged_concat", "tensors")
         self.loss = private("losses:Loss.__call__", "self")
         given = "self y_true y_pred sample_weight"
         self.compiled_loss = private("engine.compile_utils:LossesContainer.__call__", given)

@@ -35,6 +35,7 @@ FLATTEN_LAYERS = Target("keras:Model._flatten_layers", parameters="self")
 SET_MONITOR_OP = Target("keras:callbacks.EarlyStopping._set_monitor_op", parameters="self")
 _ARRAYS = "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter"
 DATASET_OF_ARRAYS = Target(f"{_ARRAYS}.get_tf_dataset", parameters="self")
+JOIN_PREDICTIONS = Target("keras.src.backend.tensorflow.trainer:potentially_ragged_concat", parameters="tensors")
 SHUFFLE_SETTING = Target(f"{_ARRAYS}._shuffle", on_instances=True)
 
 FOR_LOOPS = (VARIABLE, FLATTEN_LAYERS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tflaunch.inside.compat.protocols import Config
+from tflaunch.inside.devices import booking
 from tflaunch.inside.job import Job
 from tflaunch.inside.notices import script_place
 
@@ -39,5 +40,7 @@ def apply(job: Job, config: Config, gpus: list[str]) -> None:
         share = options.per_process_gpu_memory_fraction * job.plan.totals_mib.get(uuid, 0)
         own = list(device.memory_limit_mb) or ([share // job.plan.split] * job.plan.split if share else [])
         device.memory_limit_mb[:] = for_gpu(job, uuid, own)
+    sizes = {gpus[position]: int(sum(device.memory_limit_mb)) for position, device in zip(positions, logical)}
+    booking.book(job, {uuid: mib for uuid, mib in sizes.items() if uuid in job.plan.limits_mib})
     options.per_process_gpu_memory_fraction = 0
     config.device_count["GPU"] = sum(len(device.memory_limit_mb) or 1 for device in logical)

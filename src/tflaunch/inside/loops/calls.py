@@ -10,6 +10,7 @@ import tensorflow as tf
 from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import DatasetIterator, Nest
 from tflaunch.inside.job import Job
+from tflaunch.inside.loops import on_host
 from tflaunch.inside.replicas.distribution import Distribution
 from tflaunch.inside.replicas.step_function import StepFunction
 
@@ -29,6 +30,11 @@ class Call:
             return loop()
 
     def step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
+        outputs = self._step(function, iterator)
+        is_kept_by_keras = function.mode is Mode.PREDICT and self.job.plan.uuids and tf.executing_eagerly()
+        return on_host.copied(outputs) if is_kept_by_keras else outputs
+
+    def _step(self, function: StepFunction, iterator: DatasetIterator) -> Nest:
         is_loops_own = function.adapter.model is self.adapter.model and function.mode is self.mode
         if is_loops_own and isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator)):
             return self._own_step(function, iterator)

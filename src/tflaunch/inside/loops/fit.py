@@ -28,7 +28,7 @@ class ValidationCall(Call):
 
     def __init__(self, fit: FitCall) -> None:
         super().__init__(fit.job, fit.adapter, Mode.TEST)
-        self.distribution = fit.distribution
+        self.distribution = fit.distribution if fit.distribution and fit.distribution.group.replicas > 1 else None
         self._resumer = fit.resumer
 
     def run(self, loop: Callable[..., Nest]) -> Nest:

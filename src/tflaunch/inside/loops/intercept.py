@@ -16,6 +16,7 @@ from tflaunch.inside.imports import hide_own_frames
 from tflaunch.inside.job import Job, ScriptStrategy
 from tflaunch.inside.loops.calls import Call
 from tflaunch.inside.loops.fit import FitCall, ValidationCall
+from tflaunch.inside.microbatches import Microbatches
 from tflaunch.inside.patches import Feature, Patch, is_applied
 from tflaunch.inside.replicas import inference, strategy
 from tflaunch.inside.replicas.distribution import Distribution
@@ -82,13 +83,17 @@ def _loop(keras: Keras, mode: Mode, job: Job, loop: Callable[..., Nest], model: 
         call.distribution = inference.distribution_for(job, adapter, mode, getattr(loop, "keywords", {}))
     with contextlib.ExitStack() as stack:
         stack.enter_context(_in_call(job, call))
-        if mode is Mode.PREDICT and call.distribution:
+        if mode is Mode.PREDICT and (call.distribution or (job.plan.uuids and not left_alone)):
             stack.enter_context(_intercepted_predictions(job, adapter))
         return call.run(functools.partial(loop, model))
 
 
 def _fit_call(keras: Keras, job: Job, adapter: ModelAdapter, fit: Callable[..., Nest], is_distributed: bool) -> FitCall:
     planned = strategy.planned(job) if is_distributed else None
+    if job.plan.wants_pieces() and not is_distributed:
+        job.state(Microbatches).refuse(job, "the model is under a strategy's scope")
+    elif job.plan.wants_pieces() and not (planned and planned.num_replicas_in_sync > 1):
+        planned = strategy.by_copies(job, tuple(strategy.local_devices()[:1]))
     distribution = Distribution(adapter, Mode.TRAIN, Group(job, planned, job.peers is not None)) if planned else None
     call = FitCall(job, adapter, distribution)
     if is_applied(job, keras.checkpoints):
@@ -148,9 +153,12 @@ def _callback_event(event: str, job: Job, deliver: Callable[..., None], callback
         deliver(callbacks, first)
 
 
-def patches(trainer: Trainer, keras: Keras) -> tuple[Patch, ...]:
+def loop_patches(trainer: Trainer, keras: Keras) -> dict[Mode, Patch]:
+    return {mode: Patch(target, functools.partial(_loop, keras, mode)) for mode, target in trainer.loops.items()}
+
+
+def step_patches(trainer: Trainer, keras: Keras) -> tuple[Patch, ...]:
     return (
-        *(Patch(target, functools.partial(_loop, keras, mode)) for mode, target in trainer.loops.items()),
         *(Patch(target, functools.partial(_single_batch, keras)) for target in trainer.single_batches),
         *(
             Patch(target, functools.partial(_make_function, keras, mode))

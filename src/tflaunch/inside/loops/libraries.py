@@ -10,11 +10,11 @@ from tflaunch import releases
 from tflaunch.inside.cluster import saving
 from tflaunch.inside.compat import graphs, keras2, keras3
 from tflaunch.inside.compat import tensorflow as compat
-from tflaunch.inside.compat.model import ModelAdapter
+from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import Model
 from tflaunch.inside.compat.target import Target
 from tflaunch.inside.compat.trainer import Trainer
-from tflaunch.inside.loops import intercept
+from tflaunch.inside.loops import intercept, on_host
 from tflaunch.inside.patches import Feature, Patch
 from tflaunch.inside.replicas import adjustments, batch_norm, metrics, mirrors, whole_batch
 from tflaunch.inside.runtime import shuffles
@@ -42,13 +42,22 @@ class Library:
         for_checkpoints: Sequence[Target],
         cannot_resume: Callable[[], str | None],
         for_workers: Sequence[Feature],
+        on_arrays: Sequence[Target],
     ) -> None:
         self.adapt = adapt
         self.for_workers = for_workers
-        loops, uses = intercept.patches(trainer, self), (*for_loops, compat.DEFAULT_STRATEGY)
+        by_mode, uses = intercept.loop_patches(trainer, self), (*for_loops, compat.DEFAULT_STRATEGY)
+        loops = (*by_mode.values(), *intercept.step_patches(trainer, self))
+        self.arrays_on_host = Feature(
+            "keeping arrays and predictions in host memory",
+            lambda plan: plan.uuids,
+            (by_mode[Mode.PREDICT], *(Patch(target, on_host.run_there) for target in on_arrays)),
+            uses,
+            required=lambda plan: False,
+        )
         self.distribution = Feature(
             "the strategy for `fit`",
-            lambda plan: plan.strategy != "none",
+            lambda plan: plan.strategy != "none" or plan.wants_pieces(),
             (*loops, *on_replicas, Patch(trainer.new_metric, metrics.note_new), *_TENSORFLOW_ON_REPLICAS),
             (*uses, *graphs.FOR_REPLICAS, *for_replicas),
             required=Handoff.needs_its_strategy,
@@ -84,6 +93,7 @@ KERAS_3 = Library(
     for_checkpoints=keras3.FOR_CHECKPOINTS,
     cannot_resume=_too_old,
     for_workers=(saving.atomic_saves(keras3.SAVING), shuffles.ARRAYS),
+    on_arrays=(keras3.DATASET_OF_ARRAYS, keras3.JOIN_PREDICTIONS),
 )
 
 
@@ -107,4 +117,5 @@ def keras_2(package: str) -> Library:
         for_checkpoints=(),
         cannot_resume=lambda: None,
         for_workers=(saving.atomic_saves(names.saving), shuffles.keras2_arrays(names.dataset_of_arrays)),
+        on_arrays=(names.dataset_of_arrays, names.join_predictions),
     )

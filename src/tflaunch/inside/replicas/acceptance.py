@@ -24,25 +24,26 @@ class StaysOnOneDevice(Exception):
 
 def accept(task: Task, verdict: Verdict, *, within_fit: bool, is_first: bool) -> None:
     """Raise StaysOnOneDevice, or warn of what the check has found."""
-    job, adapter, mode, _ = task
+    job, adapter, mode, group = task
     debug(f"check of the {mode.value} step: {verdict._replace(recipe=verdict.recipe._replace(merges=()))}")
     step = "step" if mode is Mode.TRAIN else "validation step"
     is_forced = job.plan.strategy_named and within_fit and not (mode is Mode.TEST and adapter.overrides("test_step"))
+    is_forced = is_forced and not group.in_pieces
     version = adapter.keras.__version__
     is_keras_own = not safety.has_own_step_or_loss(adapter, mode) and (
         releases.release_of(version) < (3,) or releases.KERAS.covers(version)
     )
     logs = ", ".join(verdict.wrong_logs)
-    if difference := verdict.difference or ("" if within_fit else logs):
-        cause = f"in a check of the {step}, {difference} on the replicas differs from one device's"
+    if difference := verdict.difference or ("" if within_fit and not group.in_pieces else logs):
+        cause = f"in a check of the {step}, {difference} {group.where} differs from one device's"
         if not is_forced:
             raise StaysOnOneDevice(Obstacle(cause, NAME_THE_STRATEGY))
         job.notice(f"warning: {script_place()}: {cause}; continuing, because the spec names its strategy")
     elif verdict.doubt:
-        cause = f"a check of the {step} cannot show that the replicas get one device's numbers, because {verdict.doubt}"
+        cause = f"a check of the {step} cannot show one device's numbers {group.where}, because {verdict.doubt}"
         if not (is_forced or (is_keras_own and within_fit)):
             raise StaysOnOneDevice(Obstacle(cause, NAME_THE_STRATEGY))
-        job.notice(f"warning: {script_place()}: {cause}; it runs on the replicas unchecked")
+        job.notice(f"warning: {script_place()}: {cause}; it runs {group.where} unchecked")
     elif logs:
         job.notice(
             f"warning: {script_place()}: the logged {logs} differs from one device's, because each replica "
@@ -56,17 +57,20 @@ def accept(task: Task, verdict: Verdict, *, within_fit: bool, is_first: bool) ->
 
 
 def say_uncompiled(task: Task, what: str, cause: str) -> None:
-    text = f"{what}the replicas' {task.mode.value} step runs without XLA, which one device would use ({cause})"
+    text = f"{what}the {task.mode.value} step runs without XLA {task.group.where}, which one device would use ({cause})"
     task.job.notice(f"warning: {script_place()}: {text}")
 
 
 def say_what_differs(step: ReplicatedStep, rows: int, *, has_noise: bool) -> None:
     job, adapter, _, group = step.task
-    job.notice(f"fit runs on {group.replicas} replicas, which share each batch", warning=False)
-    if has_noise:
+    if group.replicas > 1:
+        job.notice(f"fit runs on {group.replicas} replicas, which share each batch", warning=False)
+    if has_noise and group.replicas > 1:
         kinds = ", ".join(safety.noisy_layers(adapter)) or "The step's noise"
         job.notice(f"{kinds}: acts per replica, so numbers differ a little from one device's")
-    if step.has_own_statistics:
+    if step.has_own_statistics and group.in_pieces:
+        job.notice(f"warning: {script_place()}: batch norm acts on each piece alone, so numbers differ")
+    elif step.has_own_statistics:
         fix = (
             "it cannot be synchronized inside a tf.function, a loop or a condition"
             if step.synchronizes
@@ -74,5 +78,5 @@ def say_what_differs(step: ReplicatedStep, rows: int, *, has_noise: bool) -> Non
         )
         text = f"batch norm acts per replica, on {rows // group.replicas} rows, so numbers differ; {fix}"
         job.notice(f"{script_place()}: {text}")
-    if adapter.optimizers() != adapter.inner_optimizers():
+    if adapter.optimizers() != adapter.inner_optimizers() and group.replicas > 1:
         job.notice("with loss scaling, replicas and one device may differ in which overflowing steps they skip")

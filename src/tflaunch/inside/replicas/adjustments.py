@@ -51,11 +51,17 @@ def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target:
         (tf.ones_like(each) if start is None else start) * tf.cast(weight, each.dtype)
         for each, start in zip(targets, starts)
     ]
-    with current.within("gradient"):
-        gradients = gradient(tape, targets, sources, output_gradients=starts)
+    turn = current.turn
+    if turn and turn.is_update and all(are_weights):
+        gradients = tf.nest.map_structure(lambda _: None, sources)
+    else:
+        with current.within("gradient"):
+            gradients = gradient(tape, targets, sources, output_gradients=starts)
     flat = tf.nest.flatten(gradients)
     of_weights = [each if is_weight else None for each, is_weight in zip(flat, are_weights)]
-    if current.piece:
+    if turn:
+        of_weights = turn.exchange(of_weights)
+    if current.piece and current.task.group.replicas > 1 and (not turn or turn.is_update):
         for each, source in zip(of_weights, tf.nest.flatten(sources)):
             if isinstance(each, tf.Tensor):  # Or the sizes for unpacking would have to be fetched from the GPU.
                 each.set_shape(source.shape)
@@ -95,9 +101,8 @@ def apply(job: Job, run: Callable[..., Nest], optimizer: Optimizer, gradients: N
     gradients, weights = list(gradients), None if weights is None else list(weights)
     with _updating(current, optimizer, gradients, weights or [None] * len(gradients)):
         # A check compares the gradients and not the update, and Keras's own code reads no weight after it.
-        if current.notes and current.piece and not safety.has_own_update(current.task.adapter):
-            return None
-        return run(optimizer, gradients, weights)
+        is_unseen = current.notes and current.piece and not safety.has_own_update(current.task.adapter)
+        return None if current.skips_update() or is_unseen else run(optimizer, gradients, weights)
 
 
 def apply_gradients(job: Job, run: Callable[..., Nest], optimizer: Optimizer, pairs: Nest) -> Nest:
@@ -106,7 +111,7 @@ def apply_gradients(job: Job, run: Callable[..., Nest], optimizer: Optimizer, pa
         return run(optimizer, pairs)
     pairs = list(pairs)
     with _updating(current, optimizer, [pair[0] for pair in pairs], [pair[1] for pair in pairs]):
-        return run(optimizer, pairs)
+        return None if current.skips_update() else run(optimizer, pairs)
 
 
 def _updating(current: Pass, optimizer: Optimizer, gradients: Nest, weights: Nest) -> contextlib.ExitStack:
@@ -143,6 +148,7 @@ def pad_ragged(job: Job, to_tensor: Callable[..., Any], ragged: Any, filler: obj
     dense, current = to_tensor(ragged, filler, name, shape), _on_replica(job)
     if not (current and current.is_in_own_graph()) or tf.is_tensor(shape) or dense.shape[1:].is_fully_defined():
         return dense
+    current.needs_whole_batch("padding to the longest row")
     sizes = tf.shape(dense, out_type=tf.int64)
     longest = tf.reduce_max(collectives.gather(current.task.group, sizes[None, 1:]), axis=0)
     return tf.ensure_shape(to_tensor(ragged, filler, name, tf.concat([sizes[:1], longest], 0)), dense.shape)

@@ -25,7 +25,7 @@ def is_synchronized(choice: str, rows: int, replicas: int) -> bool:
 def statistics(job: Job, moments: Callable[..., tuple[Any, Any]], layer: Any, inputs: Any) -> tuple[Any, Any]:
     if not (current := current_pass(job)):
         return moments(layer, inputs)
-    is_wanted = current.synchronizes or getattr(layer, "synchronized", False)
+    is_wanted = not current.turn and (current.synchronizes or getattr(layer, "synchronized", False))
     if not current.notes and not (is_wanted and current.is_in_own_graph()):
         current.has_own_statistics = True
         return moments(layer, inputs)

@@ -36,10 +36,11 @@ class Piece(NamedTuple):
 
     data: Nest
     replica: int
-    start: Any
-    rows: Any
-    all_rows: Any
     share: Any
+    # For putting the whole batch together again.
+    start: Any = None
+    rows: Any = None
+    all_rows: Any = None
 
 
 def next_batch(adapter: ModelAdapter, iterator: DatasetIterator) -> Batch | None:
@@ -108,7 +109,7 @@ def piece_of(group: Group, scattered: Nest, replica: int) -> Piece:
     rows = _traced_rows(whole)
     start, stop = bounds(replica, group.replicas, rows)
     share = tf.cast(stop - start, tf.float32) / tf.cast(rows, tf.float32)
-    return Piece(pieces[replica - group.first], replica, start, stop - start, rows, share)
+    return Piece(pieces[replica - group.first], replica, share, start, stop - start, rows)
 
 
 def concat(parts: Sequence[Any]) -> Any:
@@ -121,6 +122,19 @@ def joined(batches: Sequence[Nest]) -> Nest:
     """These batches as one."""
     with tf.device("/device:CPU:0"):
         return tf.nest.map_structure(lambda *parts: concat(parts), *batches)
+
+
+def added_gradients(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """An embedding's stay sparse, as some optimizers then leave its other rows alone."""
+
+    def added(one: Any, other: Any) -> Any:
+        if not isinstance(one, tf.IndexedSlices):
+            return one + other
+        return tf.IndexedSlices(
+            concat([one.values, other.values]), concat([one.indices, other.indices]), one.dense_shape
+        )
+
+    return {name: added(each, second[name]) for name, each in first.items()}
 
 
 def cut(batch: Nest, start: int, stop: int) -> Nest:

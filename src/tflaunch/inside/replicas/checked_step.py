@@ -10,7 +10,7 @@ import tensorflow as tf
 from tflaunch.inside.compat.model import Mode
 from tflaunch.inside.compat.protocols import DatasetIterator, Nest, Storage
 from tflaunch.inside.notices import script_place
-from tflaunch.inside.replicas import acceptance, batch_norm, consistency, safety, strategy, tracing
+from tflaunch.inside.replicas import acceptance, batch_norm, consistency, pieces, safety, strategy, tracing
 from tflaunch.inside.replicas.acceptance import NAME_THE_STRATEGY, StaysOnOneDevice
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.check import kept, rows
@@ -18,6 +18,7 @@ from tflaunch.inside.replicas.check.check import Check
 from tflaunch.inside.replicas.failures import obstacle_for, raise_if_final, summary_of
 from tflaunch.inside.replicas.group import Group, Task
 from tflaunch.inside.replicas.mirrors import Mirrors
+from tflaunch.inside.replicas.pieces import PiecewiseStep
 from tflaunch.inside.replicas.recipe import Recipe
 from tflaunch.inside.replicas.safety import Obstacle
 from tflaunch.inside.replicas.step import ReplicatedStep, Scatter
@@ -41,6 +42,7 @@ class CheckedStep:
         self._check: Check | None = None
         self._variables: consistency.SharedVariables
         self._written: list[Storage]
+        self._running_state: list[Storage]
         self._recipe: Recipe
         self._has_noise = self._has_batch_norm = self._may_check_again = False
         self._uses_xla = task.adapter.uses_xla()
@@ -74,12 +76,16 @@ class CheckedStep:
             return self._run_or_undo(batch)
 
     def _step_for(self, batch: Batch) -> ReplicatedStep:
-        job, _, _, group = self._task
+        job, _, _, group = task = self._task
         assert batch.rows
-        together = self._has_batch_norm and batch_norm.is_synchronized(job.plan.batch_norm, batch.rows, group.replicas)
+        can_synchronize = self._has_batch_norm and not group.in_pieces
+        together = can_synchronize and batch_norm.is_synchronized(job.plan.batch_norm, batch.rows, group.replicas)
         if together not in self._variants:
-            step = ReplicatedStep(self._task, self._recipe, uses_xla=self._uses_xla, synchronizes=together)
-            self._variants[together] = step
+            self._variants[together] = (
+                PiecewiseStep(task, self._recipe, self._running_state, uses_xla=self._uses_xla)
+                if group.in_pieces
+                else ReplicatedStep(task, self._recipe, uses_xla=self._uses_xla, synchronizes=together)
+            )
         return self._variants[together]
 
     def _follow(self, recipe: Recipe) -> None:
@@ -89,7 +95,8 @@ class CheckedStep:
         """As ReplicatedStep.repeat, where that is possible."""
         has_scalar_logs = all(tf.is_tensor(log) and log.shape.rank == 0 for log in tf.nest.flatten(logs))
         # Workers compare each batch's size before they exchange anything.
-        if self._task.group.spans_workers or not has_scalar_logs or batch.has_optionals or self._least_rows is None:
+        is_led_by_python = self._task.group.spans_workers or self._task.group.in_pieces
+        if is_led_by_python or not has_scalar_logs or batch.has_optionals or self._least_rows is None:
             return logs, count, None
         step, least_rows = self._step_for(batch), self._least_rows
         if self._has_batch_norm and self._task.job.plan.batch_norm == "auto" and not step.synchronizes:
@@ -110,7 +117,9 @@ class CheckedStep:
         job, adapter, mode, group = checked = self._task
         if not group.spans_workers:
             # Two replicas show all that more would, with fewer rows and fewer traces.
-            checked = checked._replace(group=Group(job, strategy.by_copies(job, group.devices[:2]), False))
+            checked = checked._replace(
+                group=Group(job, strategy.by_copies(job, group.devices[:2]), False, group.in_pieces)
+            )
         try:
             batch = self.scatter(batch)
             # Layers remember their first input's shape.
@@ -121,7 +130,7 @@ class CheckedStep:
         except Exception as error:
             raise StaysOnOneDevice(obstacle_for(self._task, error)) from error
         assert batch.rows
-        piece = batch.rows // group.replicas
+        piece = 1 if group.in_pieces else batch.rows // group.replicas
         plans = rows.plans(checked, batch, piece, graph if safety.has_own_code(adapter, mode) else None)
         for counts in plans:
             self._may_check_again = counts[0] <= plans[0][0]
@@ -138,7 +147,7 @@ class CheckedStep:
         job, _, mode, group = self._task
         check = self._new_check(checked, batch, counts[0])
         # What Python does in a step is not in its trace, and workers need not share a cache.
-        can_be_kept = not (check.rerun.calls_python or group.spans_workers)
+        can_be_kept = not (check.rerun.calls_python or group.spans_workers or group.in_pieces)
         key = f"{check.key}-{batch.rows}-{group.replicas}" if can_be_kept else None
         if key and (earlier := kept.find(job, key)):
             with contextlib.suppress(Exception):  # A check and a first step then meet the error, and deal with it.
@@ -148,7 +157,8 @@ class CheckedStep:
                     return
             check = self._new_check(checked, batch, counts[0])
         if mode is Mode.TRAIN:
-            job.notice(f"checking that {group.replicas} replicas get one device's numbers", warning=False)
+            parts = "a batch's pieces" if group.in_pieces else f"{group.replicas} replicas"
+            job.notice(f"checking that {parts} get one device's numbers", warning=False)
         verdict = check.run(batch, counts)
         acceptance.accept(self._task, verdict, within_fit=self._within_fit, is_first=True)
         self._follow(verdict.recipe)
@@ -162,6 +172,7 @@ class CheckedStep:
         self._has_noise, self._has_batch_norm = check.rerun.has_noise, check.rerun.has_batch_norm
         self._mirrors.add(check.variables.used, self._task.group.devices)
         self._written = check.variables.written
+        self._running_state = [each for each in self._written if id(each.handle) not in check.variables.optimized]
         self._variables = consistency.SharedVariables(self._task, check.variables.used, self._written)
         self._variables.bring_up_to_date()
         return check
@@ -169,6 +180,8 @@ class CheckedStep:
     def _refuse_by_trace(self, check: Check) -> None:
         if obstacle := safety.placement(self._task, check.rerun.concrete.graph):
             raise StaysOnOneDevice(obstacle)
+        if self._task.group.in_pieces and (cause := pieces.why_not(self._task, check.rerun.has_batch_norm)):
+            raise StaysOnOneDevice(Obstacle(cause))
         if not self._within_fit and (check.rerun.has_noise or check.rerun.has_batch_norm):
             raise StaysOnOneDevice(Obstacle("it draws random numbers, or normalizes by the batch"))
         if self._task.mode is Mode.PREDICT and check.variables.written:
@@ -186,10 +199,10 @@ class CheckedStep:
             return
         if verdict.difference:
             self._end_checks()
-            cause = f"after {self._steps} steps, {verdict.difference} on the replicas differs from one device's"
-            if not (group.spans_workers or (job.plan.strategy_named and self._within_fit)):
+            cause = f"after {self._steps} steps, {verdict.difference} {group.where} differs from one device's"
+            if not (group.spans_workers or (job.plan.strategy_named and self._within_fit and not group.in_pieces)):
                 raise StaysOnOneDevice(Obstacle(f"{cause}, and earlier steps may have differed too", NAME_THE_STRATEGY))
-            job.notice(f"warning: {script_place()}: {cause}; continuing on the replicas")
+            job.notice(f"warning: {script_place()}: {cause}; continuing {group.where}")
             return
         if verdict.wrong_logs:
             acceptance.accept(self._task, verdict._replace(doubt=None), within_fit=self._within_fit, is_first=False)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.protocols import Nest, Tensor
-from tflaunch.inside.replicas.batches import Piece, concat
+from tflaunch.inside.replicas.batches import concat
 from tflaunch.inside.replicas.group import Group
 from tflaunch.inside.replicas.recipe import Merge
 
@@ -21,7 +21,8 @@ GATHERABLE = (tf.float32, tf.float64, tf.int64)
 
 class Change(NamedTuple):
     old: Any
-    new: Any
+    # One for each piece that this replica has run, each of which started from `old`.
+    new: Sequence[Any]
     merge: Merge
 
 
@@ -96,17 +97,21 @@ def gather(group: Group, structure: Nest) -> Nest:
     return tf.nest.map_structure(joined, structure)
 
 
-def merged(group: Group, piece: Piece, changes: Sequence[Change]) -> list[Tensor]:
+def merged(group: Group, replica: int, shares: Sequence[Any], changes: Sequence[Change]) -> list[Tensor]:
     """The value that each change would have led to on one device. Like changes are joined, to keep the graph small."""
     alike: dict[tuple[Merge, object], list[int]] = {}
     for place, change in enumerate(changes):
         alike.setdefault((change.merge, change.old.dtype), []).append(place)
     joined = [
-        Change(_flat([changes[each].old for each in places]), _flat([changes[each].new for each in places]), merge)
+        Change(
+            _flat([changes[each].old for each in places]),
+            list(map(_flat, zip(*(changes[each].new for each in places)))),
+            merge,
+        )
         for (merge, _), places in alike.items()
     ]
     values = {}
-    for places, value in zip(alike.values(), _merged(group, piece, joined)):
+    for places, value in zip(alike.values(), _merged(group, replica, shares, joined)):
         parts = tf.split(value, [changes[each].old.shape.num_elements() for each in places])
         values.update({each: tf.reshape(part, changes[each].old.shape) for each, part in zip(places, parts)})
     return [values[place] for place in range(len(changes))]
@@ -116,21 +121,26 @@ def _flat(values: Sequence[Any]) -> Any:
     return tf.concat([each if each.shape.rank == 1 else tf.reshape(each, [-1]) for each in values], 0)
 
 
-def _merged(group: Group, piece: Piece, changes: Sequence[Change]) -> list[Tensor]:
-    weights = {Merge.MEAN: piece.share, Merge.SUM: 1.0, Merge.FIRST: float(piece.replica == 0)}
+def _merged(group: Group, replica: int, shares: Sequence[Any], changes: Sequence[Change]) -> list[Tensor]:
+    weights = {Merge.MEAN: shares, Merge.SUM: [1.0] * len(shares), Merge.FIRST: [float(replica == 0)]}
     dtype = (
         tf.float32 if all(each.old.dtype.is_floating and each.old.dtype.size < 8 for each in changes) else tf.float64
     )
     added = [each for each in changes if each.merge in weights]
+
+    def own_delta(old: Any, new: Sequence[Any], merge: Merge) -> Any:
+        start, pairs = _start(old), zip(new, weights[merge])
+        return tf.add_n([tf.cast(_wide(each) - start, dtype) * tf.cast(weight, dtype) for each, weight in pairs])
+
     # Joined into one vector, as each exchange costs a round trip however small it is.
-    deltas = [tf.cast(_wide(new) - _start(old), dtype) * tf.cast(weights[merge], dtype) for old, new, merge in added]
+    deltas = [own_delta(*each) for each in added]
     sizes = [each.old.shape.num_elements() for each in added]
     sums = iter(tf.split(total(group, tf.concat(deltas, 0)), sizes) if added else ())
 
     def result(old: Any, new: Any, merge: Merge) -> Any:
         if merge not in weights:
             extreme = tf.reduce_max if merge is Merge.MAX else tf.reduce_min
-            return tf.cast(extreme(gather(group, _wide(new)[None]), axis=0), old.dtype)
+            return tf.cast(extreme(gather(group, _wide(tf.stack(new))), axis=0), old.dtype)
         delta, start = next(sums), _start(old)
         return tf.cast(start + tf.cast(delta if old.dtype.is_floating else tf.round(delta), start.dtype), old.dtype)
 

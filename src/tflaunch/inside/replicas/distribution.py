@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tflaunch.inside.cluster.own_rows import OwnRows
 from tflaunch.inside.compat.model import Mode, ModelAdapter
 from tflaunch.inside.compat.protocols import DatasetIterator, Nest
+from tflaunch.inside.microbatches import Microbatches
 from tflaunch.inside.notices import script_place
 from tflaunch.inside.replicas import batches, consistency, idle, safety
 from tflaunch.inside.replicas.acceptance import StaysOnOneDevice
@@ -55,7 +56,7 @@ class Distribution:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self.group.replicas == 1:
+            if self.group.replicas == 1 and not self._wants_pieces(self.mode):
                 self.on_replicas = False
             elif obstacle := next(safety.before_tracing(self.adapter, self.mode), None):
                 self.give_up(obstacle)
@@ -104,8 +105,7 @@ class Distribution:
     def _next_batch(self, function: StepFunction, iterator: DatasetIterator) -> Batch | None:
         if self._ahead and self._ahead.iterator is iterator:
             ahead, self._ahead = self._ahead, None
-            with progress.waiting_for_batch(self.job):
-                batch = ahead.batch()
+            batch = progress.fetch_timed(self.job, ReadAhead.batch, ahead)
         else:
             batch = batches.next_batch(self.adapter, iterator)
         step = self._replicated(function)
@@ -141,7 +141,7 @@ class Distribution:
         obstacle = None
         try:
             if self._is_split(batch) and self._replicated(function) is None:
-                function.replicated[within_fit] = CheckedStep(task, batch, within_fit)
+                function.replicated[within_fit] = self._checked(task, batch)
             if self._is_split(batch) and isinstance(step := self._replicated(function), CheckedStep):
                 return step(batch)
         except StaysOnOneDevice as refusal:
@@ -158,6 +158,27 @@ class Distribution:
             consistency.take_from_chief(task, list(map(self.adapter.storage, self.adapter.training_variables())))
         self._report(function)
         return logs
+
+    def _wants_pieces(self, mode: Mode) -> bool:
+        return mode is Mode.TRAIN and self.job.plan.wants_pieces()
+
+    def _checked(self, task: Task, batch: Batch) -> CheckedStep:
+        group = self.group
+        if self._wants_pieces(task.mode):
+            try:
+                if (batch.rows or 0) < 2 * group.replicas:
+                    raise StaysOnOneDevice(Obstacle("a replica has only one row"))
+                in_pieces = Group(self.job, group.strategy, group.spans_workers, in_pieces=True)
+                return CheckedStep(task._replace(group=in_pieces), batch, within_fit=True)
+            except StaysOnOneDevice as refusal:
+                self._say_whole(refusal.obstacle)
+                if group.replicas == 1:
+                    raise
+        return CheckedStep(task, batch, within_fit=self.mode is Mode.TRAIN)
+
+    def _say_whole(self, obstacle: Obstacle) -> None:
+        if self._wants_pieces(self.mode):
+            self.job.state(Microbatches).refuse(self.job, obstacle.cause)
 
     def _report(self, function: StepFunction) -> None:
         """Called after the plain step: had that failed as well, the fault would have been the script's own."""
@@ -183,6 +204,7 @@ class Distribution:
 
     def give_up(self, obstacle: Obstacle) -> None:
         self.on_replicas = False
+        self._say_whole(obstacle)
         if self.mode is Mode.TRAIN:
             idle.on_one_device(self.job, f"in this fit, {obstacle.cause}", obstacle.fix)
         else:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.safety import Obstacle
+from tflaunch.inside.replicas.tracing import NeedsWholeBatch
 from tflaunch.inside.watch.failures import is_out_of_memory
 from tflaunch.protocol.messages import debug
 
@@ -26,8 +27,10 @@ def raise_if_final(task: Task, error: Exception) -> None:
 def obstacle_for(task: Task, error: Exception) -> Obstacle:
     raise_if_final(task, error)
     debug("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+    if isinstance(error, NeedsWholeBatch):
+        return Obstacle(summary_of(error).rpartition(": ")[2])
     fix = "try `strategy: {all_reduce: copy}`" if "NCCL" in str(error) else "fix the cause of that error"
-    return Obstacle(f"its step fails on the replicas ({summary_of(error)})", fix)
+    return Obstacle(f"its step fails {task.group.where} ({summary_of(error)})", fix)
 
 
 def summary_of(error: Exception) -> str:

@@ -13,10 +13,14 @@ Value = TypeVar("Value")
 
 
 class Group:
-    def __init__(self, job: Job, strategy: Strategy, spans_workers: bool) -> None:
+    """With `in_pieces`, each replica takes its rows a few at a time."""
+
+    def __init__(self, job: Job, strategy: Strategy, spans_workers: bool, in_pieces: bool = False) -> None:
         self.job = job
         self.strategy = strategy
         self.spans_workers = spans_workers
+        self.in_pieces = in_pieces
+        self.where = "in pieces" if in_pieces else "on the replicas"
         self.replicas = strategy.num_replicas_in_sync
         # This process's replicas, and the number of the first of them.
         self.devices: tuple[str, ...] = strategy.extended.worker_devices

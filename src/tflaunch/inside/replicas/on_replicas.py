@@ -12,8 +12,7 @@ from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.autograph import unconverted
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Nest, Tensor
-from tflaunch.inside.replicas import batches, tracing, whole_batch
-from tflaunch.inside.replicas.batches import Piece
+from tflaunch.inside.replicas import tracing, whole_batch
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.mirrors import Mirrors
 from tflaunch.inside.replicas.tracing import Pass
@@ -21,8 +20,7 @@ from tflaunch.inside.replicas.tracing import Pass
 
 def trace(
     task: Task,
-    scattered: Nest,
-    make_pass: Callable[[Piece], Pass],
+    make_pass: Callable[[int], Pass],
     run: Callable[[Pass, Callable[[], Nest]], Nest],
     replacements: Sequence[Any],
     *,
@@ -47,9 +45,10 @@ def trace(
             losses.clear()
         replica = int(tf.get_static_value(context.replica_id_in_sync_group))
         with graphs.tracing_for_xla(group.devices[replica - group.first] if for_xla else None):
-            current = make_pass(piece := batches.piece_of(group, scattered, replica))
+            current = make_pass(replica)
+            assert current.piece
             with current.entered():
-                results[replica] = run(current, functools.partial(step, piece.data))
+                results[replica] = run(current, functools.partial(step, current.piece.data))
 
     graphs.replace_captures(graphs.current_graph(), substitute)
     with tracing.replacing([*whole_batch.replacements(task), *replacements]):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -21,6 +21,14 @@ from tflaunch.inside.replicas.tracing import Pass, TracedStep
 from tflaunch.inside.replicas.xla import CompiledStep
 
 
+class Outcome(NamedTuple):
+    """What one piece of a batch gave for the recipe's variables and logs."""
+
+    share: Any
+    values: list[Any]
+    logs: list[Any]
+
+
 class ReplicatedStep:
     """Runs the model's step on each piece of a batch, and merges what the replicas changed differently."""
 
@@ -33,7 +41,7 @@ class ReplicatedStep:
         self.has_own_statistics = False
         self.has_run = False
         self.compiled: list[CompiledStep] = []
-        self._traced = TracedStep(self._compiled_step if uses_xla else self._step)
+        self._traced = self._function_of(self._step)
         self._loop: tuple[object, Any] = (None, None)
 
     def __call__(self, batch: Batch) -> Nest:
@@ -59,39 +67,52 @@ class ReplicatedStep:
         left = int(left)
         return logs, left, Batch(batches.data_of(unused), batch.spec) if left and unused.has_value() else None
 
-    def _compiled_step(self, scattered: Nest) -> Nest:
-        self.compiled.append(CompiledStep(TracedStep(self._step).concrete(Batch(scattered)), self.task.group.devices))
-        return self.compiled[-1](scattered)
+    def _function_of(self, step: Callable[[Nest], Nest]) -> TracedStep:
+        def compiled(given: Nest) -> Nest:
+            self.compiled.append(CompiledStep(TracedStep(step).concrete(Batch(given)), self.task.group.devices))
+            return self.compiled[-1](given)
+
+        return TracedStep(compiled if self.uses_xla else step)
 
     def _step(self, scattered: Nest) -> Nest:
         task, recipe, results = self.task, self.recipe, MetricResults(self.task)
 
-        def make_pass(piece: batches.Piece) -> Pass:
+        def make_pass(replica: int) -> Pass:
+            piece = batches.piece_of(task.group, scattered, replica)
             return Pass(task, piece, recipe.powers, gathers=recipe.gathers, synchronizes=self.synchronizes)
 
         def run(current: Pass, step: Callable[[], Nest]) -> Nest:
             old = [variable.read_value() for variable, _ in recipe.merges]
             logs = step()
             self.has_own_statistics |= current.has_own_statistics
-            return logs if task.mode is Mode.PREDICT else self._merge(current, old, logs, results)
+            if task.mode is Mode.PREDICT:
+                return logs
+            return self._merge(current, old, [self._outcome(current, logs)], logs, results)
 
         with task.adapter.showing_batch_statistics() if self.synchronizes else contextlib.nullcontext():
-            outputs = on_replicas.trace(task, scattered, make_pass, run, results.replacements, for_xla=self.uses_xla)
+            outputs = on_replicas.trace(task, make_pass, run, results.replacements, for_xla=self.uses_xla)
         return batches.joined(outputs) if task.mode is Mode.PREDICT else outputs[0]
 
-    def _merge(self, current: Pass, old: list[Any], logs: Nest, results: MetricResults) -> Nest:
+    def _outcome(self, current: Pass, logs: Nest) -> Outcome:
+        assert current.piece
+        flat, values = tf.nest.flatten(logs), [variable.read_value() for variable, _ in self.recipe.merges]
+        return Outcome(current.piece.share, values, [tf.convert_to_tensor(flat[place]) for place in self.recipe.logs])
+
+    def _merge(
+        self, current: Pass, old: list[Any], outcomes: Sequence[Outcome], logs: Nest, results: MetricResults
+    ) -> Nest:
         group, recipe, flat = self.task.group, self.recipe, tf.nest.flatten(logs)
         assert current.piece
-        changes = [Change(was, each.read_value(), merge) for was, (each, merge) in zip(old, recipe.merges)]
+        new, logged = zip(*(each.values for each in outcomes)), zip(*(each.logs for each in outcomes))
+        changes = [Change(was, now, merge) for was, now, (_, merge) in zip(old, new, recipe.merges)]
         places = []
-        for place, merge in recipe.logs.items():
-            log = tf.convert_to_tensor(flat[place])
-            if log.shape.rank and merge is Merge.SUM:  # It has a value for each row.
-                flat[place] = collectives.gather(group, log)
-            elif log.shape.is_fully_defined():
-                changes.append(Change(tf.zeros_like(log), log, merge))
+        for (place, merge), log in zip(recipe.logs.items(), logged):
+            if log[0].shape.rank and merge is Merge.SUM:  # It has a value for each row.
+                flat[place] = collectives.gather(group, batches.concat(log))
+            elif log[0].shape.is_fully_defined():
+                changes.append(Change(tf.zeros_like(log[0]), log, merge))
                 places.append(place)
-        values = collectives.merged(group, current.piece, changes)
+        values = collectives.merged(group, current.piece.replica, [each.share for each in outcomes], changes)
         for (variable, _), value in zip(recipe.merges, values):
             variable.assign(value, read_value=False)
         for place, value in zip(places, values[len(recipe.merges) :]):
@@ -105,12 +126,12 @@ class Scatter:
     """Cuts batches into pieces, and copies those to the replicas' devices."""
 
     def __init__(self, group: Group) -> None:
-        self._replicas = group.replicas
+        self._group = group
         self._traced = TracedStep(functools.partial(batches.scatter, group))
         self._specs: dict[object, Nest] = {}
 
     def __call__(self, batch: Batch) -> Batch:
-        if batch.pieces or (batch.rows or 0) < self._replicas:
+        if batch.pieces or self._group.in_pieces or (batch.rows or 0) < self._group.replicas:
             return batch
         concrete = None if batch.spec is None else self._traced.concrete(batch)
         if concrete and concrete not in self._specs:

@@ -22,10 +22,10 @@ from tflaunch.inside.replicas.group import Task
 class TracedStep:
     """A tf.function of one batch, made as Keras makes its steps: without AutoGraph, and for the same shapes."""
 
-    def __init__(self, step: Callable[..., Nest], jit_compile: bool | None = None) -> None:
+    def __init__(self, step: Callable[..., Nest], jit_compile: bool | None = None, *, relaxes: bool = True) -> None:
         # TensorFlow warns of too much tracing by code object, which every model's step shares. A partial counts alone.
         function = functools.partial(tf.autograph.experimental.do_not_convert(lambda *given: step(*given)))
-        self._function = tf.function(function, autograph=False, reduce_retracing=True, jit_compile=jit_compile)
+        self._function = tf.function(function, autograph=False, reduce_retracing=relaxes, jit_compile=jit_compile)
         self._latest: tuple[Nest, Any] = (None, None)
 
     def __call__(self, batch: Batch) -> Nest:
@@ -76,6 +76,29 @@ class Notes:
         self.gradients += [pair for pair in zip(gradients, weights) if pair[0] is not None and id(pair[0]) not in known]
 
 
+class NeedsWholeBatch(ValueError):
+    pass
+
+
+class Turn:
+    """For a batch that runs in pieces. A piece leaves its gradients here, and the update gets their `totals`."""
+
+    def __init__(self, totals: dict[str, Nest] | None = None) -> None:
+        self.is_update = totals is not None
+        # By the call of a tape's `gradient`, and the weight's place in it.
+        self.gradients = dict(totals or {})
+        # How many operations a piece's graph had when it came to the update that it leaves out.
+        self.update_at: int | None = None
+        self._calls = 0
+
+    def exchange(self, own: list[Nest]) -> list[Nest]:
+        self._calls += 1
+        names = [f"{self._calls} {place}" for place in range(len(own))]
+        if not self.is_update:
+            self.gradients.update({name: each for name, each in zip(names, own) if each is not None})
+        return [self.gradients.get(name) for name in names]
+
+
 class Pass:
     """One device's or one replica's way through a step, while that is traced. One device has no `piece`."""
 
@@ -88,7 +111,9 @@ class Pass:
         gathers: bool = False,
         synchronizes: bool = False,
         notes: Notes | None = None,
+        turn: Turn | None = None,
     ) -> None:
+        self.turn = turn
         self.task = task
         self.piece = piece
         self.gathers = gathers
@@ -107,6 +132,17 @@ class Pass:
     def is_in_own_graph(self) -> bool:
         """False in the script's own tf.function or tf.cond, where replicas cannot meet and whose trace may be kept."""
         return self._graph is graphs.current_graph()
+
+    def needs_whole_batch(self, what: str) -> None:
+        """Replicas can show each other their rows, but a piece has ended before the next one starts."""
+        if self.turn:
+            raise NeedsWholeBatch(f"{what} needs the whole batch at once")
+
+    def skips_update(self) -> bool:
+        if not (self.turn and not self.turn.is_update and self.is_in_own_graph()):
+            return False
+        self.turn.update_at = self.turn.update_at or len(self._graph.get_operations())
+        return True
 
     def weight_of(self, loss: Loss) -> Any:
         """What this replica's value of the next loss counts for, in the whole batch's."""

@@ -32,15 +32,17 @@ def ways(adapter: ModelAdapter, mode: Mode) -> list[bool]:
     """Whether to give the loss and metrics all rows at once: the ways for a check to try, the likelier first."""
     losses = adapter.compiled_losses()
     parts = (*losses, *adapter.compiled_metrics())
-    is_needed = (
-        len(losses) > 1
-        or any(getattr(loss.owner, "reduction", None) not in MEANS for loss in losses)
-        or any(safety.is_keras_own(adapter, each) and not _row_by_row(each) for each in parts)
-    )
-    if is_needed:  # Keras's own losses that need all rows may not show it on a few.
+    is_one_mean = len(losses) <= 1 and all(getattr(loss.owner, "reduction", None) in MEANS for loss in losses)
+    if mixes_rows(adapter) or not is_one_mean:  # Keras's own losses that need all rows may not show it on a few.
         return [True, False] if adapter.overrides(f"{mode.value}_step", "compute_loss", "compute_metrics") else [True]
     is_known = all(safety.is_keras_own(adapter, each) for each in parts)
     return [False, True] if is_known and not adapter.overrides("compute_loss", "compute_metrics") else [True, False]
+
+
+def mixes_rows(adapter: ModelAdapter) -> bool:
+    """Whether one of Keras's own losses or metrics does. Of any other, only a check can tell."""
+    parts = (*adapter.compiled_losses(), *adapter.compiled_metrics())
+    return any(safety.is_keras_own(adapter, each) and not _row_by_row(each) for each in parts)
 
 
 def _row_by_row(computation: Computation) -> bool:
@@ -107,6 +109,7 @@ def apply_mask(job: Job, apply: Callable[..., Nest], weights: Nest, mask: Nest, 
 def _weighed_by_mask(current: Pass, mask: Any, sample_weight: Nest) -> Nest:
     """A masked loss is a mean over the positions that count, which the pieces have in different numbers."""
     assert current.piece
+    current.needs_whole_batch("a masked loss")
     counted = tf.reduce_sum(tf.cast(mask, tf.float32))
     factor = tf.math.divide_no_nan(counted, collectives.total(current.task.group, counted)) / current.piece.share
 
@@ -124,6 +127,7 @@ def _whole(current: Pass, structure: Nest, with_gradient: bool) -> Nest:
 
     That gradient is divided by its share, as the loss will be multiplied by it.
     """
+    current.needs_whole_batch("a masked loss")
     piece = current.piece
     assert piece
 

@@ -16,6 +16,7 @@ from tflaunch.inside.compat import checkpoints as compat
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import CallbackList, Nest, Variable
 from tflaunch.inside.job import Job
+from tflaunch.inside.microbatches import Microbatches
 from tflaunch.inside.resume import format as checkpoint
 from tflaunch.inside.resume import loops, state
 from tflaunch.inside.resume.effects import Effects
@@ -126,6 +127,7 @@ class FitState:
             "logs": logs if snapshot.is_plain(logs) else {},
             "epoch_logs": dict(self.epoch_logs),
             "first_shapes": self.first_shapes,
+            "pieces": self._job.state(Microbatches).needed.get(self._adapter.model, 1),
             "shapes": state.shapes_of(variables),
             "variables": [variable.numpy() for variable in variables],
             "random": state.random_state(self._job, self._adapter),
@@ -185,6 +187,7 @@ class FitState:
         self._cut_short, self.draws, self.draws_at_end = saved["cut_short"], saved["draws"], saved["draws_at_end"]
         self._events, self._unsaved, self.epoch_logs = saved["events"], set(saved["unsaved"]), saved["epoch_logs"]
         self._files.restore(saved["files"])
+        self._job.state(Microbatches).needed[self._adapter.model] = saved.get("pieces", 1)
         self.logs = tf.nest.map_structure(tf.convert_to_tensor, saved["logs"])
 
     def restore(self, saved: dict[str, Any], *, lost_too: bool = True) -> None:

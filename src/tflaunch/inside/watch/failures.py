@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Callable
 
 from tflaunch.inside.compat import keras3
+from tflaunch.inside.compat.trainer import Trainer
 from tflaunch.inside.job import Job
 from tflaunch.inside.patches import Feature, Patch
+from tflaunch.inside.watch import out_of_memory
 
 TURN_OFF = "set `runtime.deterministic: false`"
 # How TensorFlow names the operation: run eagerly, and as a node of a graph.
@@ -24,6 +27,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explanation(job: Job, error: BaseException) -> str | None:
+    if out_of_memory.has_filled_a_gpu(error):
+        return out_of_memory.explanation(out_of_memory.facts_of(job, error))
     tf = sys.modules.get("tensorflow")
     is_unimplemented = tf and isinstance(error, tf.errors.UnimplementedError)
     if not (job.plan.deterministic and is_unimplemented and re.search("(?i)determinis", str(error))):
@@ -35,8 +40,21 @@ def explanation(job: Job, error: BaseException) -> str | None:
 
 def explain_uncaught(job: Job) -> None:
     """For `atexit`, so that it comes after the traceback, whichever hook has printed that."""
-    if (error := getattr(sys, "last_value", None)) and (text := explanation(job, error)):
+    error = getattr(sys, "last_value", None)
+    # A library may have raised an error of its own from it.
+    if error and (text := explanation(job, error) or (error.__cause__ and explanation(job, error.__cause__))):
         job.notice(text)
+
+
+@functools.lru_cache(maxsize=None)
+def of_calls(package: str) -> Feature:
+    loops = Trainer(package).loops.values()
+    return Feature(
+        "saying what has filled the GPU's memory",
+        lambda plan: plan.uuids,
+        tuple(Patch(each, functools.partial(out_of_memory.note_call, str(each).rpartition(".")[2])) for each in loops),
+        required=lambda plan: False,
+    )
 
 
 def _supports_jit(job: Job, supports: Callable[[object], bool], model: object) -> bool:

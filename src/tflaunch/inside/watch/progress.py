@@ -12,10 +12,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tflaunch.inside.compat.callbacks import FETCHES, event
 from tflaunch.inside.job import Job
+from tflaunch.inside.notices import script_place
 from tflaunch.inside.patches import Feature, Patch
 from tflaunch.inside.watch import memory
 from tflaunch.inside.watch.pace import Pace
@@ -25,6 +26,10 @@ from tflaunch.protocol.progress import DIVERGED, FITS, LATEST, MAX_FITS_BYTES
 # Reading a step's loss waits for the GPU, so it is rare.
 LOSS_EVERY_S = 2.0
 MAX_METRICS = 64
+# The input is slow if it takes most of so many seconds of steady steps, and more than a bare fetch does.
+SLOW_INPUT_AFTER_S, SLOW_FETCH_S = 10.0, 0.002
+Source = TypeVar("Source")
+Fetched = TypeVar("Fetched")
 
 
 class _Fits:
@@ -58,6 +63,7 @@ class _Fit:
         self._step_began: float | None = None
         self._next_loss_at = 0.0
         self.fetches, self.fetching_s = 0, 0.0
+        self._steady_s, self._steady_fetches, self._steady_wait_s = 0.0, 0, 0.0
         self.begin_epoch(0)
         self._model = str(getattr(getattr(callbacks, "model", None), "name", ""))
         _append(folder, self.id, model=self._model, test=job.test)
@@ -76,12 +82,18 @@ class _Fit:
     def end_step(self, step: int, logs: Mapping[str, Any] | None) -> None:
         now = time.monotonic()
         if self._readings:
-            self._pace.add(int(step) - self._readings[-1].step, now - self._readings[-1].seconds)
+            last = self._readings[-1]
+            self._pace.add(int(step) - last.step, now - last.seconds)
+            self._steady_s += now - last.seconds
+            self._steady_fetches += self.fetches - last.fetches
+            self._steady_wait_s += self.fetching_s - last.fetching_s
         self._readings.append(Reading(int(step), now, self.fetches, self.fetching_s))
         del self._readings[1:-2]
         if now >= self._next_loss_at:
             self._next_loss_at = now + LOSS_EVERY_S
             self._write_latest(_numbers({"loss": (logs or {}).get("loss")}))
+            if advice := about_slow_input(self._steady_s, self._steady_fetches, self._steady_wait_s):
+                self._job.notice(f"warning: {script_place()}: {advice}", "slow input")
 
     def history(self) -> dict[str, list[Any]]:
         return dict(getattr(self._history(), "history", {}))
@@ -145,6 +157,16 @@ class _Fit:
         # Written over the old line, as replacing a file makes some file systems wait for the disk.
         with open(os.open(os.path.join(self._folder, LATEST), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
             file.write(f"{line}\n")
+
+
+def about_slow_input(seconds: float, fetches: int, waited_s: float) -> str | None:
+    if seconds < SLOW_INPUT_AFTER_S or waited_s < max(seconds / 2, fetches * SLOW_FETCH_S):
+        return None
+    return (
+        f"`fit` waits for input {waited_s / seconds:.0%} of the time\n"
+        "  fix: give a dataset's `map` num_parallel_calls=tf.data.AUTOTUNE, and end it with "
+        ".prefetch(tf.data.AUTOTUNE); give a PyDataset workers=4; or prepare the data once, before training"
+    )
 
 
 def speed_of(readings: list[Reading]) -> dict[str, float | None]:
@@ -236,27 +258,21 @@ def _end_epoch(job: Job, deliver: Callable[..., object], callbacks: object, epoc
     return returned
 
 
-@contextlib.contextmanager
-def waiting_for_batch(job: Job) -> Iterator[None]:
+def fetch_timed(job: Job, fetch: Callable[[Source], Fetched], source: Source) -> Fetched:
     """Where the fetch is part of the step's graph, this runs only as that is traced, and the wait stays unknown."""
     start = time.monotonic()
-    yield
+    batch = fetch(source)
     fit = job.state(_Fits).stepping.get(threading.get_ident())
     if fit and sys.modules["tensorflow"].executing_eagerly():
         fit.fetches += 1
         fit.fetching_s += time.monotonic() - start
+    return batch
 
 
-def _fetch(job: Job, fetch: Callable[[object], object], iterator: object) -> object:
-    with waiting_for_batch(job):
-        return fetch(iterator)
-
-
-# Only a report shows it, and for a report the launcher has made the file.
 INPUT_WAIT = Feature(
     "the record of `fit`'s wait for input",
-    lambda plan: plan.progress_dir and os.path.exists(os.path.join(plan.progress_dir, FITS)),
-    tuple(Patch(target, _fetch) for target in FETCHES),
+    lambda plan: plan.progress_dir,
+    tuple(Patch(target, fetch_timed) for target in FETCHES),
     required=lambda plan: False,
 )
 

@@ -65,6 +65,8 @@ def _keys_for_hook(spec: Spec, cluster: Cluster | None) -> list[str]:
     used = {
         "memory.limit": spec.memory.limit,
         "memory.split": spec.memory.split > 1,
+        "memory.microbatch": spec.memory.microbatch != 1,
+        "timeout.stall": spec.timeout.stall,
         "strategy": spec.strategy.kind not in ("auto", "none"),
         # With `strategy: none`, the workers only run side by side, or the script joins them itself.
         "workers": (spec.workers.count > 1 or (cluster and cluster.peers[1:])) and spec.strategy.kind != "none",

@@ -1,4 +1,4 @@
-"""A run in which the launcher stays: for local workers, a cluster, checkpoints or a report."""
+"""A run in which the launcher stays as the job's parent."""
 
 from __future__ import annotations
 
@@ -9,20 +9,24 @@ import signal
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from tflaunch.host.processes import shell_status
 from tflaunch.jobs import own
 from tflaunch.launch.acquire import Grant
 from tflaunch.launch.checkpoints.folder import CheckpointFolder
 from tflaunch.launch.environment import worker_variables
+from tflaunch.launch.supervise.deaths import Deaths
 from tflaunch.launch.supervise.meeting import meet, new_run, with_rank, with_seed
 from tflaunch.launch.supervise.signals import SignalRelay, take_default_action
 from tflaunch.launch.supervise.supervisor import Saving, Supervisor
+from tflaunch.launch.supervise.time_limits import TimeLimits
 from tflaunch.launch.target import Target
 from tflaunch.plan.cluster import Cluster, cluster_of
+from tflaunch.protocol.errors import TflaunchError
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import Handoff
-from tflaunch.protocol.messages import debug
+from tflaunch.protocol.messages import debug, report_error
 from tflaunch.report.comparison.baseline import conclude, read_baseline
 from tflaunch.report.recorder import Recorder
 from tflaunch.spec.load import LoadedSpec
@@ -61,6 +65,8 @@ def run_as_parent(
             with contextlib.suppress(OSError):
                 versions_log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="tflaunch-versions-")).name
 
+        progress = first.progress_dir or _scratch_folder(stack)
+        handoffs = [first._replace(progress_dir=progress), *handoffs[1:]]
         environments = []
         for handoff, cluster in zip(handoffs, clusters, strict=True):
             handoff = with_rank(handoff, cluster)._replace(versions_log=versions_log)
@@ -86,12 +92,17 @@ def run_as_parent(
             command, environments = stack.enter_context(containers(environments))
         signals = SignalRelay(lambda: checkpoints.mark_stopping(run.number) if checkpoints else None)
         saving = Saving(functools.partial(checkpoints.trainers, run.number), spec.deploy.grace) if checkpoints else None
-        supervisor = Supervisor(command, environments, peers, signals, saving)
+        told = Path(progress or os.devnull)
+        limits = TimeLimits(spec.timeout, told, spec.deploy.grace) if spec.timeout.total or spec.timeout.stall else None
+        deaths = Deaths(told, in_container=bool(containers))
+        supervisor = Supervisor(command, environments, peers, signals, saving, limits)
         if recorder:
             recorder.start()
         code = supervisor.wait()
         if not supervisor.finish_output(to_pipes=False):
             code = code or 1
+        if cause := deaths.cause(shell_status(supervisor.own_failure)):
+            report_error(TflaunchError(cause))
         # A script that catches SIGTERM or SIGUSR1 and exits 0 may have been stopped, not finished.
         finished = code == 0 and not signals.told_or_warned
         if recorder:
@@ -107,6 +118,13 @@ def run_as_parent(
     if code < 0 and not (checkpoints and code == -signal.SIGTERM):
         take_default_action(-code)
     return shell_status(code)
+
+
+def _scratch_folder(stack: contextlib.ExitStack) -> str | None:
+    """For a job that has no entry in the list of jobs."""
+    with contextlib.suppress(OSError):
+        return stack.enter_context(tempfile.TemporaryDirectory(prefix="tflaunch-", ignore_cleanup_errors=True))
+    return None
 
 
 @contextlib.contextmanager

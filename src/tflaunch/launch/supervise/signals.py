@@ -92,6 +92,11 @@ class SignalRelay:
             for pid in missed:
                 send(pid, number)
 
+    def note_warning(self) -> None:
+        """From now on, a job that exits with 0 may have been stopped."""
+        self.told_or_warned = True
+        self._on_end()
+
     def stop_with_the_job(self, number: int) -> None:
         """Stop until SIGCONT, so that the shell sees the job as stopped."""
         self._tell_witness(witness.STOPPING)
@@ -121,8 +126,7 @@ class SignalRelay:
         self.passed_on.discard(number)
         if number in END_SIGNALS | WARNING_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
             self.told_to_end = number if number in END_SIGNALS else self.told_to_end
-            self.told_or_warned = True
-            self._on_end()
+            self.note_warning()
         # As in the kernel, SIGCONT and a signal to pause cancel each other.
         cancelled = PAUSE_SIGNALS if number == signal.SIGCONT else {signal.SIGCONT} if number in PAUSE_SIGNALS else ()
         self._witnessed = [seen for seen in self._witnessed if seen[0] not in cancelled]

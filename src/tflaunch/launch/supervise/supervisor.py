@@ -12,9 +12,17 @@ from typing import NamedTuple
 
 from tflaunch.host.processes import PR_SET_CHILD_SUBREAPER, descendants, die_with_parent, libc, send, shell_status
 from tflaunch.launch.supervise.signals import SignalRelay
+from tflaunch.launch.supervise.time_limits import TimeLimits
 from tflaunch.launch.supervise.worker_output import SharedStream
 from tflaunch.launch.target import start_failure
-from tflaunch.protocol.errors import BYSTANDER_STATUS, KUBERNETES_JOB_VARIABLE, GpuUnavailable, SpecError, TryLater
+from tflaunch.protocol.errors import (
+    BYSTANDER_STATUS,
+    KUBERNETES_JOB_VARIABLE,
+    GpuUnavailable,
+    SpecError,
+    TimedOut,
+    TryLater,
+)
 from tflaunch.protocol.messages import debug, report_error
 from tflaunch.protocol.peers import PeerLost, Peers
 
@@ -23,6 +31,8 @@ OWN_END_S = 2.0
 TERM_S = 8.0
 # In place of a status: that worker was told to end, and the others may fail before it has ended.
 STOPPING = "stopping"
+# In place of a status, as a script may exit with 124 by itself.
+TIME_IS_UP = 1000
 
 
 class Saving(NamedTuple):
@@ -42,7 +52,11 @@ class Supervisor:
         peers: Peers | None,
         signals: SignalRelay,
         saving: Saving | None,
+        limits: TimeLimits | None,
     ) -> None:
+        self.limits = limits
+        # The status of the first child that has failed by itself, or 0.
+        self.own_failure = 0
         self.saving = saving
         self.peers = peers
         self.signals = signals
@@ -53,9 +67,10 @@ class Supervisor:
         self._stopped_by: dict[int, int] = {}
         self._signalled_orphans: set[int] = set()
         # The launcher may have children already, such as the tee of `> >(tee log)`.
-        self._strangers = descendants(os.getpid()) if self.several else set()
+        self._ends_descendants = self.several or limits is not None
+        self._strangers = descendants(os.getpid()) if self._ends_descendants else set()
         # So that a worker's orphans stay among the descendants.
-        libc.prctl(PR_SET_CHILD_SUBREAPER, self.several or saving is not None)
+        libc.prctl(PR_SET_CHILD_SUBREAPER, self._ends_descendants or saving is not None)
         self.children = [self._start(command, environ, rank) for rank, environ in enumerate(environments)]
         signals.start_witness(self._running(), command)
         pipes = {1: [child.stdout for child in self.children], 2: [child.stderr for child in self.children]}
@@ -64,7 +79,10 @@ class Supervisor:
     def wait(self) -> int:
         """The job's status, negative for a signal."""
         failure = self._first_failure()
-        code = self._end_after(*failure) if failure else 0
+        if failure and failure[1] == TIME_IS_UP:
+            code = self._end_for_time(failure[0])
+        else:
+            code = self._end_after(*failure) if failure else 0
         if self._under_job and self.signals.told_to_end:
             # Kubernetes would take an evicted pod that ends with 0 for finished.
             code = code or -self.signals.told_to_end
@@ -119,7 +137,12 @@ class Supervisor:
                 codes = [child.returncode for child in self.children]
                 for rank, code in enumerate(codes, own_rank):
                     if code:
+                        self.own_failure = code
                         return rank, code
+                if None in codes and self.limits and (cause := self.limits.reached()):
+                    saves = "; the same command goes on from its checkpoint" if self.saving else ""
+                    report_error(TimedOut(f"{cause}, so it is stopped{saves}"))
+                    return own_rank, TIME_IS_UP
                 if None not in codes:
                     if not self.peers or self.signals.told_to_end:
                         return None
@@ -156,6 +179,23 @@ class Supervisor:
             with contextlib.suppress(PeerLost):
                 self.peers.send(link, [rank, code])
 
+    def _end_for_time(self, rank: int) -> int:
+        """Data loaders are left alone at first, as a step has to end before the job can save."""
+        self._tell_peers(rank, TIME_IS_UP)
+        self.signals.note_warning()
+        for pid in self._running() | self._trainers():
+            send(pid, signal.SIGTERM)
+        self._wait_for(lambda: self._running() | self._trainers(), self.limits.grace_s if self.limits else TERM_S)
+        self._end_all(rank)
+        return TimedOut.status
+
+    def _end_all(self, rank: int) -> None:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for pid in self._all_processes():
+                debug(f"worker {rank} has ended, so process {pid} gets {number.name}")
+                send(pid, number)
+            self._wait_for(self._all_processes, TERM_S)
+
     def _end_after(self, rank: int, code: int | None) -> int:
         self._tell_peers(rank, code)
         if self.saving and self.signals.told_or_warned:  # A shell dies of the signal while its trainer saves.
@@ -165,11 +205,7 @@ class Supervisor:
         else:
             self._wait_for(self._running, OWN_END_S)
         own_codes = {child.returncode for child in self.children}
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            for pid in self._all_processes():
-                debug(f"worker {rank} has ended, so process {pid} gets {number.name}")
-                send(pid, number)
-            self._wait_for(self._all_processes, TERM_S)
+        self._end_all(rank)
         if code is not None and own_codes == {code}:
             return code
         if self.signals.told_to_end:
@@ -187,9 +223,9 @@ class Supervisor:
         return self.saving.trainers() & descendants(os.getpid()) if self.saving else set()
 
     def _all_processes(self) -> set[int]:
-        """The children and, of local workers, all that they started except daemons."""
+        """The children and, of local workers or under a time limit, all that they started except daemons."""
         found = self._running()
-        for pid in descendants(os.getpid()) - self._strangers if self.several else ():
+        for pid in descendants(os.getpid()) - self._strangers if self._ends_descendants else ():
             with contextlib.suppress(ProcessLookupError):
                 if pid != self.signals.witness.pid and os.getsid(pid) == os.getsid(0):
                     found.add(pid)

@@ -7,7 +7,15 @@ import signal
 from msgspec.structs import replace
 
 from tflaunch.plan.cluster import DEFAULT_PORT
-from tflaunch.protocol.errors import BYSTANDER_STATUS, CommandNotFound, NotExecutable, Regression, SpecError, TryLater
+from tflaunch.protocol.errors import (
+    BYSTANDER_STATUS,
+    CommandNotFound,
+    NotExecutable,
+    Regression,
+    SpecError,
+    TimedOut,
+    TryLater,
+)
 from tflaunch.render.documents import Document, filled, patched, to_yaml
 from tflaunch.render.k8s.claim import needs_outputs_claim, outputs_claim_name
 from tflaunch.render.k8s.dra import device_request
@@ -15,7 +23,7 @@ from tflaunch.render.k8s.pod import NAME_LABEL, pod_spec
 from tflaunch.render.workload import CACHE, OUTPUTS, Workload
 from tflaunch.spec.deploy_kinds import Volume
 
-HOPELESS = [Regression.status, SpecError.status, NotExecutable.status, CommandNotFound.status]
+HOPELESS = [Regression.status, SpecError.status, TimedOut.status, NotExecutable.status, CommandNotFound.status]
 # The GPU was busy, or someone deleted the pod.
 WORTH_ANOTHER_TRY = [TryLater.status, 128 + signal.SIGTERM]
 RETRIES_OF_EACH = 2

@@ -17,7 +17,7 @@ from tflaunch.inside.replicas.check import observing
 from tflaunch.inside.replicas.check.observing import Observed
 from tflaunch.inside.replicas.check.reference import OneDevice, Reference, Traces
 from tflaunch.inside.replicas.check.rerun import Rerun
-from tflaunch.inside.replicas.check.variables import Variables, changed_by_rows, key
+from tflaunch.inside.replicas.check.variables import Variables, changed_by_rows, is_random_state, key
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.metrics import MetricResults
 from tflaunch.inside.replicas.mirrors import Mirrors
@@ -45,7 +45,7 @@ class Findings:
 
 class Candidate(Traces):
     def __init__(self, task: Task, one_device: OneDevice, variables: Variables, gathers: bool) -> None:
-        super().__init__(self._step)
+        super().__init__(self._step, relaxes=not task.group.in_pieces)
         self.gathers = gathers
         self.error: Exception | None = None
         self.computes_loss = False
@@ -59,13 +59,16 @@ class Candidate(Traces):
         self._by_rows: set[int] | None = None
 
     def trace(self, rows: Batch) -> Rerun:
-        rerun = self.rerun(rows, tf.constant(1.0), tf.constant(self.found.powers, tf.float32))
+        rerun = self._rerun_for(rows)
         if self._by_rows is None:
             self._by_rows = changed_by_rows(rerun.concrete.graph)
         if not self.found.merges:
             self.found.merges.update({name: list(MERGES) for name in self._raw_logs})
             self.found.merges.update({name: self._possible_merges(each) for name, each in self._written().items()})
         return rerun
+
+    def _rerun_for(self, rows: Batch) -> Rerun:
+        return self.rerun(rows, tf.constant(1.0), tf.constant(self.found.powers, tf.float32))
 
     def examine(self, reference: Reference) -> None:
         seen = self._run(reference, self.found.powers)
@@ -110,18 +113,25 @@ class Candidate(Traces):
             if task.mode is Mode.PREDICT:
                 return logs
             self.computes_loss = current.notes.computes_loss
-            tensors = observing.of_pass(current.notes, logs)
-            raw = (f"log {place}" for place, log in enumerate(tf.nest.flatten(logs)) if not results.has(log))
-            self._raw_logs = [name for name in raw if name in tensors]
+            tensors = self._observed(current.notes, logs, results)
             is_first = current.piece and current.piece.replica == task.group.first
             return {name: each for name, each in tensors.items() if is_first or not name.startswith("gradient")}
 
-        def make_pass(piece: batches.Piece) -> Pass:
+        scattered = batches.scatter(task.group, data)
+
+        def make_pass(replica: int) -> Pass:
+            piece = batches.piece_of(task.group, scattered, replica)
             return Pass(task, piece, powers, gathers=self.gathers, notes=Notes(damping))
 
         with task.adapter.showing_batch_statistics():
-            outputs = on_replicas.trace(task, batches.scatter(task.group, data), make_pass, run, results.replacements)
+            outputs = on_replicas.trace(task, make_pass, run, results.replacements)
         return [observing.of_outputs(batches.joined(outputs))] if task.mode is Mode.PREDICT else outputs
+
+    def _observed(self, notes: Notes, logs: Nest, results: MetricResults) -> dict[str, Any]:
+        tensors = observing.of_pass(notes, logs)
+        raw = (f"log {place}" for place, log in enumerate(tf.nest.flatten(logs)) if not results.has(log))
+        self._raw_logs = [name for name in raw if name in tensors]
+        return tensors
 
     def _run(self, reference: Reference, powers: Powers) -> list[Observed]:
         """What each replica saw and changed, with nothing merged but the gradients."""
@@ -190,13 +200,13 @@ class Candidate(Traces):
 
     def _is_judged(self, variable: Storage) -> bool:
         is_by_rows = key(variable) in (self._by_rows or ())
-        return not _is_random_state(variable) and (
+        return not is_random_state(variable) and (
             key(variable) not in self._variables.optimized or (is_by_rows and variable.trainable)
         )
 
     def _possible_merges(self, variable: Storage) -> list[Merge]:
         is_by_rows, weight = key(variable) in (self._by_rows or ()), self._variables.of_keras.get(key(variable))
-        if _is_random_state(variable):  # tf.random.Generator moves on by the number of rows.
+        if is_random_state(variable):  # tf.random.Generator moves on by the number of rows.
             return [Merge.FIRST if is_by_rows or "StateVar" in variable.name else Merge.SAME]
         if key(variable) in self._variables.optimized or variable.dtype == tf.string or variable.dtype.is_complex:
             return [Merge.SAME]
@@ -214,10 +224,6 @@ class Candidate(Traces):
             if any(Merge.SUM not in self.found.merges[other] for other in siblings):
                 return Merge.MEAN
         return merges[0]
-
-
-def _is_random_state(variable: Storage) -> bool:
-    return "seed_generator_state" in variable.name or "StateVar" in variable.name
 
 
 def _weighed(reference: Reference, seen: list[Observed], name: str, power: int) -> Any:

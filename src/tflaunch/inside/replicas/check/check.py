@@ -14,6 +14,7 @@ from tflaunch.inside.replicas import whole_batch
 from tflaunch.inside.replicas.batches import Batch
 from tflaunch.inside.replicas.check import kept, rows
 from tflaunch.inside.replicas.check.candidate import Candidate, Findings
+from tflaunch.inside.replicas.check.in_pieces import InPieces
 from tflaunch.inside.replicas.check.reference import NO_ROOM, NoRoom, OneDevice, Reference
 from tflaunch.inside.replicas.check.variables import Start, Variables, python_random_state_kept
 from tflaunch.inside.replicas.failures import raise_if_final
@@ -48,8 +49,9 @@ class Check:
         self._one_device = OneDevice(task)
         self.rerun = self._one_device.rerun(rows.sample(task.group, batch, count, 0), tf.constant(1.0))
         self.variables = Variables(task, self.rerun.concrete.graph, self._one_device.notes)
-        ways = whole_batch.ways(task.adapter, task.mode)
-        self._candidates = [Candidate(task, self._one_device, self.variables, way) for way in ways]
+        kind = InPieces if task.group.in_pieces else Candidate
+        ways = [False] if task.group.in_pieces else whole_batch.ways(task.adapter, task.mode)
+        self._candidates = [kind(task, self._one_device, self.variables, way) for way in ways]
         self._best = self._candidates[0]
         self._samples = 0
 

@@ -36,8 +36,8 @@ class NoRoom(Exception):
 class Traces:
     """A check's function, and an edited copy of each of its traces."""
 
-    def __init__(self, step: Any) -> None:
-        self._traced = TracedStep(step)
+    def __init__(self, step: Any, *, relaxes: bool = True) -> None:
+        self._traced = TracedStep(step, relaxes=relaxes)
         self._reruns: dict[object, Rerun] = {}
 
     def rerun(self, rows: Batch, *more: Tensor) -> Rerun:

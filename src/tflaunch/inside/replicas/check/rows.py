@@ -26,13 +26,14 @@ def plans(task: Task, batch: Batch, piece: int, graph: Graph | None) -> list[tup
     `piece` is a replica's rows. `graph` is one device's trace, given for a step with the script's own code.
     """
     assert batch.rows
-    replicas = task.group.replicas
+    replicas = max(task.group.replicas, 2)
     # Enough for pieces of unequal size and, where possible, no more than a replica takes of the batch.
     few = min(batch.rows, 2 * replicas + 1, max(piece, replicas + 1))
     if graph is None:
         return list(dict.fromkeys([(few,), (max(few, piece),)]))
     # The script's code may mix rows only once there are enough of them.
-    affordable = min(batch.rows, batch.rows * MOST_BYTES // max(_bytes_made(graph, batch), 1))
+    most_bytes = min([MOST_BYTES, *(mib * 2**20 // 4 for mib in task.job.plan.limits_mib.values())])
+    affordable = min(batch.rows, batch.rows * most_bytes // max(_bytes_made(graph, batch), 1))
     many = max(affordable, piece // (COST_OF_A_COMPILED_ROW if task.adapter.uses_xla() else COST_OF_A_ROW))
     uneven = max(few, many - (many % replicas == 0))  # Pieces of unequal size show more.
     large = (uneven,) * min(MOST_SAMPLES, batch.rows // uneven)

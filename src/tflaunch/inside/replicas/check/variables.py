@@ -27,6 +27,10 @@ def key(variable: Storage) -> int:
     return id(variable.handle)
 
 
+def is_random_state(variable: Storage) -> bool:
+    return "seed_generator_state" in variable.name or "StateVar" in variable.name
+
+
 class Variables:
     """Read from the trace of one device's step. Sets and dicts hold each variable's `key`."""
 

@@ -1,0 +1,78 @@
+"""`memory.microbatch: auto` when memory runs out. Fixed numbers of pieces are in test_corpus.py."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from tests.inside.resume.support import SAVING
+
+# The layer asks for more memory than any machine has, once it is given too many rows. From the second epoch on, half
+# as many are too many, but only for the last worker.
+JOB = """
+import json, os, posix, signal, keras, numpy as np, tensorflow as tf
+keras.utils.set_random_seed(0)
+config = json.loads(posix.environ.get(b"TF_CONFIG", b"{}"))
+is_chief_of_several = config.get("task", {}).get("index") == 0
+
+class Greedy(keras.layers.Layer):
+    def build(self, shape):
+        self.most = self.add_weight(name="most", shape=(), initializer="zeros", trainable=False)
+        self.seen = self.add_weight(name="seen", shape=(), initializer="zeros", trainable=False)
+
+    def call(self, rows, training=None):
+        self.seen.assign_add(tf.reduce_sum(rows**2))
+        is_tight = b"TIGHT" in posix.environ and not is_chief_of_several
+        too_many = tf.cast(tf.shape(rows)[0], "float32") > (self.most if is_tight else 1e9)
+        return rows + tf.reduce_sum(tf.random.stateless_uniform([tf.cast(too_many, "int64") * 2**50], [0, 0]))
+
+class Events(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        greedy.most.assign(6 if epoch else 12)
+
+    def on_epoch_end(self, epoch, logs=None):
+        if epoch == 1 and b"STOP" in posix.environ:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+x = np.random.default_rng(0).normal(size=(90, 3)).astype("float32")
+greedy = Greedy()
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "tanh"), greedy, keras.layers.Dense(1)])
+greedy.most.assign(1e9)
+greedy.seen.assign(0)
+model.compile("adam", "mse", metrics=["mae"])
+history = model.fit(x, x[:, :1], batch_size=48, epochs=3, shuffle=False, verbose=0, callbacks=[Events()]).history
+print(json.dumps([*history["loss"], *history["mae"], *np.concatenate([np.ravel(w) for w in model.get_weights()]).tolist()]))
+"""
+AUTO = ("--set", "memory.microbatch=auto")
+
+pytestmark = pytest.mark.slow
+
+
+def numbers(finished):
+    assert finished.returncode == 0, finished.stderr
+    return json.loads("[" + finished.stdout.splitlines()[-1].rpartition("[")[2])
+
+
+def doublings(finished, prefix=""):
+    return re.findall(rf"(?m)^{re.escape(prefix)}tflaunch: .* now runs in (\d+) pieces", finished.stderr)
+
+
+def test_pieces_double_also_later_leave_no_trace_and_a_checkpoint_remembers_them(cpu):
+    job = cpu.write("job.py", JOB)
+    stopped = cpu.tflaunch(*SAVING, *AUTO, job, env={"TIGHT": 1, "STOP": 1})
+    assert stopped.returncode == 143, stopped.stderr
+    assert doublings(stopped) == ["2", "4", "8"]
+    resumed = cpu.tflaunch(*SAVING, *AUTO, job, env={"TIGHT": 1})
+    assert "resuming" in resumed.stderr
+    assert doublings(resumed) == []
+    np.testing.assert_allclose(numbers(resumed), numbers(cpu.run("python", job)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.full
+def test_workers_agree_when_only_one_runs_out(cpu):
+    job = cpu.write("job.py", JOB)
+    finished = cpu.tflaunch("run", *AUTO, "--set", "workers=2", job, env={"TIGHT": 1})
+    assert doublings(finished, "[worker 0] ") == ["2", "4"]
+    assert doublings(finished, "[worker 1] ") == ["2", "4"]
+    np.testing.assert_allclose(numbers(finished), numbers(cpu.run("python", job)), rtol=1e-4, atol=1e-5)
