@@ -42,7 +42,7 @@ spec:
       - action: FailJob
         onExitCodes:
           operator: In
-          values: [65, 78, 126, 127]
+          values: [65, 78, 124, 126, 127]
       - action: Ignore
         onExitCodes:
           operator: In

@@ -19,6 +19,15 @@ def add_up():
 for total in strategy.experimental_local_results(tf.function(lambda: strategy.run(add_up))()):
     print(total.device[-5:], set(total.numpy().tolist()))
 """
+LARGE_BATCH = """
+import keras, numpy as np
+keras.utils.set_random_seed(0)
+x = np.random.rand(65536, 8).astype("float32")
+hidden = [keras.layers.Dense(1024, "relu") for _ in range(8)]
+model = keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+print(model.fit(x, x[:, :1], batch_size=len(x), epochs=3, verbose=0).history["loss"][-1])
+"""
 
 
 @pytest.fixture
@@ -84,6 +93,17 @@ def test_two_gpus_get_one_gpus_numbers_with_less_memory(real, pairs, model):
     assert not re.search("without XLA|unchecked|sit idle", pair.said), pair.said
     assert pair.loss_difference < 0.02
     assert pair.ratio("peak_mib") <= 0.65 or model == "subclassed"  # That one is too small to show it.
+
+
+def test_a_batch_that_is_too_large_is_explained_and_gets_the_same_loss_in_pieces(real):
+    script = real.write("job.py", LARGE_BATCH)
+    whole, failed, split = (
+        real.tflaunch("run", "--gpus=count=1", *(f"--set=memory.{each}" for each in keys), script)
+        for keys in ([], ["limit=768MiB"], ["limit=768MiB", "microbatch=auto"])
+    )
+    assert "`fit` ran out of GPU memory, under a limit of 768 MiB" in failed.stderr
+    assert "each batch now runs in" in split.stderr
+    assert float(split.stdout) == pytest.approx(float(whole.stdout), rel=0.01)
 
 
 def test_a_trace_leaves_the_gpus_work_off_the_cpu_list(real):

@@ -50,16 +50,9 @@ NEEDS_KERAS = {
 }
 OWN_CODE = ["own_train_step", "own_step_with_own_update", "own_compute_loss", "added_loss"]
 ON_WORKERS_IN_CI = [
-    *("added_losses_of_each_kind", "callbacks_that_write_by_any_means", "functional_inputs_and_outputs"),
-    *(
-        "gradient_penalty",
-        "last_batch_of_one_row",
-        "masked_sequences",
-        "mixed_float16",
-        "own_compute_loss_beside_strings",
-    ),
-    "jit_compiled_with_several_exchanges",
-    *("sequential_with_validation", "batch_norm_on_few_rows", "text_of_any_length", "weights_of_several_dtypes"),
+    *("callbacks_that_write_by_any_means", "functional_inputs_and_outputs", "last_batch_of_one_row"),
+    *("masked_sequences", "jit_compiled_with_several_exchanges", "sequential_with_validation"),
+    *("batch_norm_on_few_rows", "text_of_any_length"),
 ]
 # What differs most between releases of Keras.
 ON_OLDER_RELEASES_IN_CI = [
@@ -68,6 +61,26 @@ ON_OLDER_RELEASES_IN_CI = [
     "activity_regularizer",
     "jit_compiled_with_several_exchanges",
 ]
+# CI runs the others. These are near kin of one of those.
+LEFT_TO_THE_FULL_RUN = [
+    *("activity_regularizer", "added_loss", "built_in_callbacks", "callbacks_that_use_the_model", "counting_layer"),
+    *("dataset_with_class_weights", "endless_generator", "fit_in_a_thread", "fixed_batch_size", "hard_example_mining"),
+    *("flat_output_with_sample_weights", "jit_compiled_gradient_of_an_output", "jit_compiled_rnn", "text"),
+    *("jit_compiled_with_masks_and_penalties", "loop_of_short_fits", "metric_of_a_whole_batch_in_an_own_step"),
+    *("noise_in_a_step_that_mixes_rows", "saturated_classifiers", "scaled_by_the_batchs_maximum", "summed_loss"),
+    *("synchronized_batch_norm", "variational_autoencoder", "wrapped_train_function", "shared_and_frozen_layers"),
+    *("jit_compiled_rnn_before_a_gather", "gradient_accumulation", "save_load_and_go_on", "subclassed_unbuilt"),
+]
+# Under memory.microbatch, these run whole for this reason, among others. So do all that stay on one device.
+NOT_IN_PIECES = {
+    "own_train_step": "uses the weights again after it has updated them",
+    "own_step_with_own_update": "changes weights in another way",
+    "batch_norm_on_few_rows": "batch norm would act on each piece alone",
+    "functional_inputs_and_outputs": "several losses",
+    "contrastive_step": "in pieces differs from one device's",
+    "text_of_any_length": "padding to the longest row",
+}
+IN_PIECES_IN_CI = ["sequential_with_validation", "added_losses_of_each_kind", "mixed_float16", "jit_compiled"]
 TWO_DEVICES = ["tflaunch", "run", "--set", "runtime.cpu_devices=2"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("corpus"), pytest.mark.versions]
@@ -132,6 +145,19 @@ def two_workers(request, tmp_path_factory, release):
     return run_corpus(tmp_path_factory, release, wanted(request, release), "tflaunch", "run", "--set", "workers=2")
 
 
+def in_pieces(*settings):
+    @pytest.fixture(scope="module")
+    def records(request, tmp_path_factory, release):
+        launcher = ["tflaunch", "run", *(f"--set={each}" for each in settings)]
+        return run_corpus(tmp_path_factory, release, wanted(request, release), *launcher)
+
+    return records
+
+
+three_pieces, auto_pieces = in_pieces("memory.microbatch=3"), in_pieces("memory.microbatch=auto")
+pieces_on_two_devices = in_pieces("memory.microbatch=2", "runtime.cpu_devices=2")
+
+
 def assert_same_numbers(name, record, reference):
     assert "error" not in reference, reference["error"]
     assert "error" not in record, record["error"]
@@ -175,9 +201,36 @@ def assert_right_on_two_devices(release, name, record, reference):
         assert WARNINGS.get(name, "") in "".join(warnings)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+def in_ci_unless(left_out, names):
+    return [pytest.param(name, marks=[pytest.mark.full] if name in left_out else []) for name in names]
+
+
+@pytest.mark.parametrize("name", in_ci_unless(LEFT_TO_THE_FULL_RUN, SCRIPTS))
 def test_on_two_devices_or_on_one_with_the_reason(name, alone, two_devices, release):
     assert_right_on_two_devices(release, name, two_devices[name], alone[name])
+
+
+@pytest.mark.parametrize("name", in_ci_unless(set(SCRIPTS) - set(IN_PIECES_IN_CI), SCRIPTS))
+def test_in_three_pieces_or_whole_with_the_reason(name, alone, three_pieces):
+    said = three_pieces[name]["said"]
+    if "batch norm acts on each piece alone" not in said:
+        assert_same_numbers(name, three_pieces[name], alone[name])
+    if name in IN_PIECES_IN_CI:
+        assert "checking that a batch's pieces" in said
+        assert "warning" not in said
+
+
+@pytest.mark.parametrize("name", ["sequential_with_validation", *in_ci_unless(OWN_CODE, ["added_loss"])])
+def test_in_pieces_on_each_of_two_devices(name, alone, pieces_on_two_devices):
+    assert_same_numbers(name, pieces_on_two_devices[name], alone[name])
+    assert_all_ran(name, 2, pieces_on_two_devices[name])
+    assert "warning" not in pieces_on_two_devices[name]["said"]
+
+
+@pytest.mark.parametrize("name", in_ci_unless(list(NOT_IN_PIECES)[3:], NOT_IN_PIECES))
+def test_auto_leaves_whole_what_would_get_other_numbers(name, alone, auto_pieces):
+    assert_same_numbers(name, auto_pieces[name], alone[name])
+    assert NOT_IN_PIECES[name] in auto_pieces[name]["said"]
 
 
 def check_a_sample(folders, release, names, **env):
@@ -232,7 +285,7 @@ def assert_right_on_two_workers(name, alone, two_workers):
         assert_all_ran(name, 2, chief, other)
 
 
-@pytest.mark.parametrize("name", OWN_CODE)
+@pytest.mark.parametrize("name", in_ci_unless(LEFT_TO_THE_FULL_RUN, OWN_CODE))
 def test_a_models_own_code_on_three_devices(name, alone, three_devices_named):
     assert_same_numbers(name, three_devices_named[name], alone[name])
     assert_all_ran(name, 3, three_devices_named[name])
@@ -269,9 +322,9 @@ def test_of_two_fits_at_once_one_has_the_replicas(name, alone, two_devices):
 
 
 @pytest.mark.versions(older=False)
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(40), marks=pytest.mark.full)], ids=["4", "40"])
-def test_random_models_equal_one_device_and_nine_in_ten_are_distributed(seeds, tmp_path_factory, release):
-    names = [f"random_model-{seed}" for seed in seeds]
+@pytest.mark.full
+def test_random_models_equal_one_device_and_nine_in_ten_are_distributed(tmp_path_factory, release):
+    names = [f"random_model-{seed}" for seed in range(40)]
     plain, replicas = (run_corpus(tmp_path_factory, release, names, *start) for start in (["python"], TWO_DEVICES))
     for name in names:
         assert_same_numbers(name, replicas[name], plain[name])

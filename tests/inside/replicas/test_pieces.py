@@ -29,7 +29,7 @@ class Greedy(keras.layers.Layer):
 
 class Events(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
-        greedy.most.assign(6 if epoch else 12)
+        greedy.most.assign(12 if epoch else 24)
 
     def on_epoch_end(self, epoch, logs=None):
         if epoch == 1 and b"STOP" in posix.environ:
@@ -42,7 +42,8 @@ greedy.most.assign(1e9)
 greedy.seen.assign(0)
 model.compile("adam", "mse", metrics=["mae"])
 history = model.fit(x, x[:, :1], batch_size=48, epochs=3, shuffle=False, verbose=0, callbacks=[Events()]).history
-print(json.dumps([*history["loss"], *history["mae"], *np.concatenate([np.ravel(w) for w in model.get_weights()]).tolist()]))
+weights = np.concatenate([np.ravel(each) for each in model.get_weights()]).tolist()
+print(json.dumps([*history["loss"], *history["mae"], *weights]))
 """
 AUTO = ("--set", "memory.microbatch=auto")
 
@@ -62,7 +63,7 @@ def test_pieces_double_also_later_leave_no_trace_and_a_checkpoint_remembers_them
     job = cpu.write("job.py", JOB)
     stopped = cpu.tflaunch(*SAVING, *AUTO, job, env={"TIGHT": 1, "STOP": 1})
     assert stopped.returncode == 143, stopped.stderr
-    assert doublings(stopped) == ["2", "4", "8"]
+    assert doublings(stopped) == ["2", "4"]
     resumed = cpu.tflaunch(*SAVING, *AUTO, job, env={"TIGHT": 1})
     assert "resuming" in resumed.stderr
     assert doublings(resumed) == []
@@ -73,6 +74,6 @@ def test_pieces_double_also_later_leave_no_trace_and_a_checkpoint_remembers_them
 def test_workers_agree_when_only_one_runs_out(cpu):
     job = cpu.write("job.py", JOB)
     finished = cpu.tflaunch("run", *AUTO, "--set", "workers=2", job, env={"TIGHT": 1})
-    assert doublings(finished, "[worker 0] ") == ["2", "4"]
-    assert doublings(finished, "[worker 1] ") == ["2", "4"]
+    assert doublings(finished, "[worker 0] ") == ["2"]
+    assert doublings(finished, "[worker 1] ") == ["2"]
     np.testing.assert_allclose(numbers(finished), numbers(cpu.run("python", job)), rtol=1e-4, atol=1e-5)

@@ -10,7 +10,7 @@ from tflaunch.inside.watch.out_of_memory import Call, Facts, changes, explanatio
 
 FIT = Call("fit", "train.py:9", weights_mib=100, optimizer_mib=200, batch_size=64, is_float32=True)
 FULL = Facts(peak_mib=15000, limit_mib=None, total_mib=16384, others_mib=0, asked_for=None, call=FIT)
-# No biases and no XLA, so that the simulated driver can run it. One batch's activations need about 600 MiB.
+# No biases and no XLA, so that the simulated driver can run it. One batch's activations need about 500 MiB.
 LARGE_BATCH = """
 import keras, numpy as np, tensorflow as tf
 x = np.zeros((16384, 8), "float32")
@@ -60,11 +60,11 @@ def test_what_is_not_known_is_not_said():
 @pytest.mark.slow
 def test_a_batch_that_is_too_large_is_explained_after_the_traceback_and_runs_in_pieces(machine):
     m = machine([gpu_line(0)])
-    run = ("run", "--set", "memory.limit=512MiB")
+    run = ("run", "--set", "memory.limit=400MiB")
     failed = m.tflaunch(*run, script := m.write("job.py", LARGE_BATCH), env=simulating())
     assert failed.returncode == 1
     explained = failed.stderr.rpartition("ResourceExhaustedError")[2]
-    assert "job.py:6: `fit` ran out of GPU memory, under a limit of 512 MiB, on a GPU of 81920 MiB" in explained
+    assert "job.py:6: `fit` ran out of GPU memory, under a limit of 400 MiB, on a GPU of 81920 MiB" in explained
     assert "weights: 28 MiB; optimizer state: 0 MiB" in explained
     assert re.search(r"best first:\s+memory: \{microbatch: auto\}", explained)
     split = m.tflaunch(*run, "--set", "memory.microbatch=auto", script, env=simulating())
@@ -76,7 +76,7 @@ def test_a_batch_that_is_too_large_is_explained_after_the_traceback_and_runs_in_
 def test_a_script_that_catches_the_error_hears_nothing(machine):
     m = machine([gpu_line(0)])
     script = re.sub(r"model.fit.*", r"try: \g<0>\nexcept tf.errors.ResourceExhaustedError: pass", LARGE_BATCH)
-    finished = m.tflaunch("run", "-q", "--set", "memory.limit=512MiB", m.write("job.py", script), env=simulating())
+    finished = m.tflaunch("run", "-q", "--set", "memory.limit=400MiB", m.write("job.py", script), env=simulating())
     assert finished.returncode == 0
     assert "tflaunch:" not in finished.stderr
 

@@ -24,8 +24,8 @@ rows = np.ones((4, 1), "float32")
 model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 
-def batches(pause, until=10**6):
-    for number in range(10**6):
+def batches(count, pause, until=None):
+    for number in range(count):
         time.sleep(pause)
         if number == until:
             time.sleep(3)
@@ -35,8 +35,8 @@ class Slow(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs):
         time.sleep(3)
 
-model.fit(batches(0), steps_per_epoch=2, validation_data=batches(0.1), validation_steps=30, verbose=0)
-model.fit(batches(0, until=20), steps_per_epoch=30, verbose=0)
+model.fit(batches(2, 0), validation_data=batches(30, 0.1), verbose=0)
+model.fit(batches(30, 0, until=20), verbose=0)
 model.fit(rows, rows, callbacks=[Slow()], verbose=0)
 """
 
@@ -129,14 +129,14 @@ def test_a_filling_shuffle_buffer_and_slow_input_are_named(cpu):
     stalls.FILLING_S, stalls.LOOK_EVERY_S, progress.SLOW_INPUT_AFTER_S = 0.5, 0.1, 1
 
     def rows():
-        while True:
+        for _ in range(100):
             time.sleep(0.05)
             yield np.ones((1, 1), "float32"), np.ones((1, 1), "float32")
 
     data = tf.data.Dataset.from_generator(rows, output_signature=(tf.TensorSpec((1, 1)),) * 2).shuffle(40)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    model.fit(data, steps_per_epoch=60, verbose=0)
+    model.fit(data, verbose=0)
     """
     said = cpu.tflaunch("run", cpu.write("job.py", script)).stderr
     assert f"must fill: the shuffle buffer of 40 elements at {cpu.dir}/job.py:10" in said

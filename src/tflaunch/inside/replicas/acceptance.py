@@ -30,7 +30,8 @@ def accept(task: Task, verdict: Verdict, *, within_fit: bool, is_first: bool) ->
     is_forced = job.plan.strategy_named and within_fit and not (mode is Mode.TEST and adapter.overrides("test_step"))
     is_forced = is_forced and not group.in_pieces
     version = adapter.keras.__version__
-    is_keras_own = not safety.has_own_step_or_loss(adapter, mode) and (
+    has_own = safety.has_own_code if group.in_pieces else safety.has_own_step_or_loss
+    is_keras_own = not has_own(adapter, mode) and (
         releases.release_of(version) < (3,) or releases.KERAS.covers(version)
     )
     logs = ", ".join(verdict.wrong_logs)

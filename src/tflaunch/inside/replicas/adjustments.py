@@ -17,10 +17,12 @@ from tflaunch.inside.compat import graphs
 from tflaunch.inside.compat.protocols import Nest, Optimizer, Tensor
 from tflaunch.inside.job import Job
 from tflaunch.inside.replicas import collectives, recipe, safety
-from tflaunch.inside.replicas.tracing import Loss, Pass, current_pass
+from tflaunch.inside.replicas.tracing import Loss, Pass, Turn, current_pass
 from tflaunch.inside.replicas.whole_batch import MEANS
 
 SEED_STRIDE = 1_000_003
+# After the name of a gradient that was computed in float16.
+HALF = " half"
 
 
 def _on_replica(job: Job) -> Pass | None:
@@ -60,8 +62,8 @@ def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target:
     flat = tf.nest.flatten(gradients)
     of_weights = [each if is_weight else None for each, is_weight in zip(flat, are_weights)]
     if turn:
-        of_weights = turn.exchange(of_weights)
-    if current.piece and current.task.group.replicas > 1 and (not turn or turn.is_update):
+        of_weights = _in_turn(current, turn, of_weights)
+    elif current.piece:
         for each, source in zip(of_weights, tf.nest.flatten(sources)):
             if isinstance(each, tf.Tensor):  # Or the sizes for unpacking would have to be fetched from the GPU.
                 each.set_shape(source.shape)
@@ -71,6 +73,22 @@ def tape_gradient(job: Job, gradient: Callable[..., Nest], tape: object, target:
     return tf.nest.pack_sequence_as(
         gradients, [own if total is None else total for own, total in zip(flat, of_weights)]
     )
+
+
+def _in_turn(current: Pass, turn: Turn, own: list[Nest]) -> list[Nest]:
+    """A piece leaves its gradients, and the update gets their totals in place of its own."""
+    turn.calls += 1
+    names = [f"{turn.calls} {place}" for place in range(len(own))]
+    if not turn.is_update:
+        marked = (name + HALF if collectives.is_cast_from_float16(each) else name for name, each in zip(names, own))
+        turn.gradients.update({name: each for name, each in zip(marked, own) if each is not None})
+        return own
+    totals = [turn.gradients.get(name, turn.gradients.get(name + HALF)) for name in names]
+    if current.task.group.replicas > 1:
+        totals = collectives.total_gradients(current.task.group, totals)
+    return [
+        collectives.overflowing(each) if name + HALF in turn.gradients else each for name, each in zip(names, totals)
+    ]
 
 
 def add_loss(job: Job, add: Callable[[object, Nest], None], layer: Any, losses: Nest) -> None:

@@ -65,17 +65,22 @@ def total_gradients(group: Group, gradients: Sequence[Nest]) -> list[Nest]:
     for place, own in enumerate(gradients):
         if by_copies[place]:
             sums[place] = tf.IndexedSlices(gather(group, own.values), gather(group, own.indices), own.dense_shape)
-        elif _is_cast_from_float16(own):
-            sums[place] = tf.where(tf.abs(sums[place]) > tf.float16.max, tf.constant(math.inf, own.dtype), sums[place])
+        elif is_cast_from_float16(own):
+            sums[place] = overflowing(sums[place])
     return sums
 
 
-def _is_cast_from_float16(gradient: Nest) -> bool:
+def overflowing(gradient: Any) -> Any:
+    """As it would be in float16."""
+    return tf.where(tf.abs(gradient) > tf.float16.max, tf.constant(math.inf, gradient.dtype), gradient)
+
+
+def is_cast_from_float16(gradient: Nest) -> bool:
     if not isinstance(gradient, tf.Tensor):
         return False
     kind, inputs = gradient.op.type, gradient.op.inputs
     if kind in ("AddN", "AddV2", "Identity"):  # A regularizer's gradient has been added.
-        return any(map(_is_cast_from_float16, inputs))
+        return any(map(is_cast_from_float16, inputs))
     return bool(kind == "Cast" and inputs[0].dtype == tf.float16)
 
 

@@ -34,6 +34,8 @@ def why_not(task: Task, has_batch_norm: bool) -> str | None:
     """What a check would not show."""
     if has_batch_norm and not task.job.plan.pieces:
         return "batch norm would act on each piece alone, which changes the numbers; to accept that, give a number"
+    if len(task.adapter.compiled_losses()) > 1:  # Keras weighs each one's log by what a trace knows of the rows.
+        return "the logs of its several losses need the whole batch at once"
     return "its loss or a metric needs the whole batch at once" if whole_batch.mixes_rows(task.adapter) else None
 
 

@@ -89,14 +89,7 @@ class Turn:
         self.gradients = dict(totals or {})
         # How many operations a piece's graph had when it came to the update that it leaves out.
         self.update_at: int | None = None
-        self._calls = 0
-
-    def exchange(self, own: list[Nest]) -> list[Nest]:
-        self._calls += 1
-        names = [f"{self._calls} {place}" for place in range(len(own))]
-        if not self.is_update:
-            self.gradients.update({name: each for name, each in zip(names, own) if each is not None})
-        return [self.gradients.get(name) for name in names]
+        self.calls = 0
 
 
 class Pass:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import traceback
 from types import FrameType
 from typing import NamedTuple
@@ -28,7 +29,9 @@ class Waiting(NamedTuple):
 
 
 def waiting_of(thread: int) -> Waiting:
-    stacks = {each: [frame for frame, _ in traceback.walk_stack(top)] for each, top in sys._current_frames().items()}
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]  # This frame would refer to itself, and keep the others' variables alive.
+    stacks = {each: [frame for frame, _ in traceback.walk_stack(top)] for each, top in tops.items()}
     own = stacks.pop(thread, [])
     reason = _reason(own)
     # Keras 2 reads its input inside the step's graph.

@@ -211,8 +211,10 @@ class Candidate(Traces):
         if key(variable) in self._variables.optimized or variable.dtype == tf.string or variable.dtype.is_complex:
             return [Merge.SAME]
         declared = weight is not None and self._task.adapter.aggregation_of(weight)
-        usual = [Merge.SUM] if key(variable) in self._variables.metrics else [Merge(declared)] if declared else []
-        return list(dict.fromkeys([*([] if is_by_rows else [Merge.SAME]), *usual, *MERGES]))
+        same = [] if is_by_rows else [Merge.SAME]
+        # A metric's count of the rows is a constant where the trace knows how many there are.
+        usual = [Merge.SUM, *same] if key(variable) in self._variables.metrics else same
+        return list(dict.fromkeys([*usual, *([Merge(declared)] if declared else []), *MERGES]))
 
     def _merge_of(self, name: str, variable: Storage) -> Merge:
         merges, metrics = self.found.merges[name], self._variables.metrics

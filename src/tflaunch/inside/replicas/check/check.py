@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -89,15 +90,20 @@ class Check:
                 stack.enter_context(python_random_state_kept())
             start = Start(self._task, self.variables)
             stack.callback(start.restore)
+            too_many = math.inf
             for count in counts:
+                if count >= too_many:
+                    continue
                 sample = rows.sample(group, batch, count, self._samples)
                 self._samples += 1
                 try:
                     doubts.append(_blindness(self._compare(sample, start)))
                 except NoRoom:
-                    return self._unchecked(batch, NO_ROOM)
+                    too_many = count
                 if self._best.found.difference:
                     break
+            if not doubts:
+                return self._unchecked(batch, NO_ROOM)
         best, found = self._best, self._best.found
         doubt = doubts[0] if all(doubts) else best.unseen()
         if found.difference and (self.rerun.has_other_noise or doubts[-1]):
