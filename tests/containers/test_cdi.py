@@ -106,6 +106,18 @@ def test_a_missing_image_and_running_out_of_memory_are_named(host):
 
 
 @pytest.mark.full
+def test_a_shuffle_buffer_that_fills_the_container_is_named_with_the_limit(host):
+    script = "import tensorflow as tf\nrows = tf.data.Dataset.range(10**5).map(lambda n: tf.fill([2**17], n))\n"
+    host.write("job.py", script + "next(iter(rows.shuffle(5000)))")
+    killed = run(host, "--set", "deploy.memory=1GiB", "job.py")
+    assert killed.returncode == 137, killed.stderr
+    assert "limit of 1024 MiB" in killed.stderr
+    assert "its largest process held up to" in killed.stderr
+    assert "the shuffle buffer of 5,000 elements at" in killed.stderr
+    assert "job.py:3 (an estimated 5000 MiB when full)" in killed.stderr
+
+
+@pytest.mark.full
 def test_compose_gets_the_gpu_through_cdi_and_the_other_form_fails(host, cdi_engine):
     def up(*flags):
         host.write("devices.yaml", json.dumps({"gpus": [2], "deploy": {"image": CPU_IMAGE, "command": GPUS}}))

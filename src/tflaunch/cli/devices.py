@@ -13,6 +13,7 @@ from tflaunch.host.faults import NO_DRIVER
 from tflaunch.host.leases import lease_folders, live_leases
 from tflaunch.host.model import Gpu, Host
 from tflaunch.host.nvml import Query
+from tflaunch.host.processes import descends_from
 from tflaunch.host.read import read_host
 from tflaunch.host.usable import as_usable_by
 from tflaunch.plan.neighbours import unlisted_mib
@@ -85,7 +86,7 @@ def _notes(gpu: Gpu, host: Host) -> list[str]:
     holders = [lease for lease in host.leases if gpu.uuid in lease.uuids and not lease.waiting]
     holder_pids = {lease.pid for lease in holders if lease.machine == os.uname().nodename}
     for process in gpu.processes or ():
-        if process.pid not in holder_pids:
+        if not any(descends_from(process.pid, holder) for holder in holder_pids):
             notes.append(f"used by {process.owner}" + (f", {process.memory_mib} MiB" if process.memory_mib else ""))
     if not holders and (unlisted := unlisted_mib(gpu)):
         notes.append(f"{unlisted} MiB used by processes that the driver does not list")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import fcntl
 import functools
 import os
@@ -35,26 +34,24 @@ class Notices:
     """Says each thing once, on the standard error that the process started with."""
 
     def __init__(self) -> None:
-        self._stream = 2
+        self.stream = 2
         self._said: set[str] = set()
 
     def take_over_failures(self) -> None:
         """Prepare to be heard once a test runner has captured standard error, and to hear of a child's failure."""
         with contextlib.suppress(OSError):
-            self._stream = fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 100)
+            self.stream = fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 100)
         for status, number in GIVE_UP_SIGNALS.items():
             signal.signal(number, functools.partial(_child_gave_up, status))
-        if not faulthandler.is_enabled():
-            faulthandler.enable(self._stream)  # So that a crash shows Python's stack.
 
     def say_once(self, text: str, topic: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            say(text, self._stream)
+            say(text, self.stream)
 
     def exit_with(self, error: TflaunchError) -> NoReturn:
         """End the process in a way that no `except` swallows."""
-        report_error(error, self._stream)
+        report_error(error, self.stream)
         _exit(error.status)
 
 

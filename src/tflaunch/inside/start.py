@@ -70,8 +70,10 @@ def adopt(job: Job, plan: Handoff) -> None:
 def _prepare_for_tensorflow(job: Job, module: ModuleType) -> Iterator[None]:
     from tflaunch.inside.devices import presence
     from tflaunch.inside.runtime import cache, log_level
+    from tflaunch.inside.watch import crashes
     from tflaunch.protocol import software
 
+    crashes.show_stack(job)
     if difference := software.log_and_compare(job.plan):
         job.fail(difference)
     if module.__file__:

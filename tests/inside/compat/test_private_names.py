@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 SOURCES = [path for path in (ROOT / "src/tflaunch/inside").rglob("*.py") if "compat" not in path.parts]
 OF_THE_STANDARD_LIBRARY = {"_replace", "_asdict", "_fields", "_field_defaults", "_exit", "_getframe"}
-OF_THE_STANDARD_LIBRARY |= {"_posixsubprocess", "_frozen_importlib", "_collections_abc"}
+OF_THE_STANDARD_LIBRARY |= {"_posixsubprocess", "_frozen_importlib", "_collections_abc", "_current_frames"}
 
 
 @pytest.mark.versions(sample=True)

@@ -12,8 +12,9 @@ GIB = 2**30
 BEFORE = HostMemory(total=64 * GIB, limit=GIB, times_at_limit=3, kills=1)
 
 
+@pytest.mark.slow
 def test_a_crash_shows_pythons_stack_and_keeps_its_signal(cpu):
-    finished = cpu.tflaunch("run", cpu.write("job.py", "import ctypes\nctypes.string_at(0)"))
+    finished = cpu.tflaunch("run", cpu.write("job.py", "import ctypes, tensorflow\nctypes.string_at(0)"))
     assert finished.returncode == -signal.SIGSEGV
     assert 'job.py", line 2' in finished.stderr
     assert "the job has crashed with SIGSEGV" in finished.stderr

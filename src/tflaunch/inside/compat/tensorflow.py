@@ -33,6 +33,8 @@ NEW_SERVER = Target("tensorflow:distribute.Server.__init__", parameters="self")
 TAPE_GRADIENT = Target("tensorflow:GradientTape.gradient", parameters="self target sources")
 V1_APPLY_GRADIENTS = Target("tensorflow:compat.v1.train.Optimizer.apply_gradients", parameters="self")
 DATASET_SEED = Target("tensorflow.python.data.util.random_seed:get_seed", parameters="seed")
+SHUFFLE_STAGE = Target("tensorflow:data.Dataset.shuffle", parameters="self buffer_size")
+CACHE_STAGE = Target("tensorflow:data.Dataset.cache", parameters="self filename")
 SHUFFLE = Target("tensorflow:random.shuffle", parameters="value")
 KERNELS_OF = Target("tensorflow.python.framework.kernels:get_registered_kernels_for_op", parameters="name")
 EAGER_CONSTANT = "_EagerConst"

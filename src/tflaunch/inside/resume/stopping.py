@@ -19,6 +19,7 @@ from types import FrameType
 from typing import Any, Callable, ContextManager, NoReturn
 
 from tflaunch.inside.job import Job
+from tflaunch.inside.watch.crashes import has_default_action
 from tflaunch.reuse.ledger import STOP_MARK
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -208,7 +209,7 @@ class _Signals:
         self._scripts_wakeup = signal.set_wakeup_fd(self._wakeup)
         for number in SIGNALS:
             present = signal.getsignal(number)
-            if present != self.handle and (callable(present) or _has_default_action(number)):
+            if present != self.handle and (callable(present) or has_default_action(number)):
                 self.previous[number] = present
                 signal.signal(number, self.handle)
 
@@ -254,13 +255,6 @@ def _in_main_thread() -> bool:
 
 def _call_main() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, CALL_MAIN_SIGNAL)
-
-
-def _has_default_action(number: int) -> bool:
-    """Asks the kernel, as Python does not know of handlers that C code has set."""
-    action = ctypes.create_string_buffer(512)
-    _LIBC.sigaction(number, None, action)
-    return ctypes.c_void_p.from_buffer(action).value is None
 
 
 def _end_by(number: int, flush: bool = True) -> NoReturn:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tflaunch.inside.compat.target import Target
+from tflaunch.inside.compat import tensorflow as compat
 from tflaunch.inside.job import Job
 from tflaunch.inside.notices import script_place
 from tflaunch.inside.patches import Feature, Patch
@@ -61,8 +61,8 @@ NOTED = Feature(
     "naming a shuffle buffer or a cache that fills the memory",
     lambda plan: True,
     (
-        Patch(Target("tensorflow:data.Dataset.shuffle", parameters="self buffer_size"), _shuffle),
-        Patch(Target("tensorflow:data.Dataset.cache", parameters="self filename"), _cache),
+        Patch(compat.SHUFFLE_STAGE, _shuffle),
+        Patch(compat.CACHE_STAGE, _cache),
     ),
     required=lambda plan: False,
 )

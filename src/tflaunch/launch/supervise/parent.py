@@ -14,7 +14,6 @@ from pathlib import Path
 from tflaunch.host.processes import shell_status
 from tflaunch.jobs import own
 from tflaunch.launch.acquire import Grant
-from tflaunch.launch.checkpoints.folder import CheckpointFolder
 from tflaunch.launch.environment import worker_variables
 from tflaunch.launch.supervise.deaths import Deaths
 from tflaunch.launch.supervise.meeting import meet, new_run, with_rank, with_seed
@@ -27,8 +26,6 @@ from tflaunch.protocol.errors import TflaunchError
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.messages import debug, report_error
-from tflaunch.report.comparison.baseline import conclude, read_baseline
-from tflaunch.report.recorder import Recorder
 from tflaunch.spec.load import LoadedSpec
 
 # From the workers' environments to the command and environments of the processes that stand for their containers.
@@ -47,11 +44,17 @@ def run_as_parent(
     """`versions` are those of the job's Python, or None if that is not known before it starts."""
     spec, plan, first = loaded.spec, grant.plan, handoffs[0]
     rank = plan.cluster.rank if plan.cluster else 0
-    baseline = read_baseline(loaded, os.environ)
+    if spec.report.dir:  # Most jobs come this way, and should not wait for imports that they don't need.
+        from tflaunch.report.comparison.baseline import conclude, read_baseline
+        from tflaunch.report.recorder import Recorder
+
+        baseline = read_baseline(loaded, os.environ)
     own.fill_closed_streams()
     with contextlib.ExitStack() as stack:
         checkpoints = None
         if (folder := spec.checkpoint.dir and expand_path(spec.checkpoint.dir)) and not first.fit_ledger:
+            from tflaunch.launch.checkpoints.folder import CheckpointFolder
+
             checkpoints = CheckpointFolder(folder, loaded, target, environ)
         run = new_run()
         if checkpoints and rank == 0:
