@@ -1,4 +1,4 @@
-"""`make bench`: each pair of docs/performance.md, timed side by side. Name some to run only those."""
+"""`make bench`: each pair of docs/testing.md, timed side by side. Name some to run only those."""
 
 import argparse
 import os

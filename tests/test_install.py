@@ -1,4 +1,4 @@
-"""The commands of docs/install.md, on Python 3.10 with TensorFlow 2.10 and the simulated driver."""
+"""The commands of docs/start.md, on Python 3.10 with TensorFlow 2.10 and the simulated driver."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def shell(m, commands, **variables):
 
 
 def documented(heading):
-    return re.search(rf"## {heading}\n.*?```sh\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)[1]
+    return re.search(rf"## {heading}\n.*?```sh\n(.*?)```", (ROOT / "docs/start.md").read_text(), re.DOTALL)[1]
 
 
 def make_environment(m, packages):

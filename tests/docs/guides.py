@@ -50,6 +50,8 @@ def walkthroughs(page):
             varying = tuple(value.split(", "))
         elif directive == "run":
             found[-1].steps.append(Command(value))
+        elif directive == "table":
+            continue
         elif directive:
             raise ValueError(f"{page.name}: unknown comment {directive}")
         elif language == "console":

@@ -26,7 +26,7 @@ def keys(section, prefix=""):
 
 def key_row(name, kind, default, meaning):
     written = "" if default in (None, (), {}) else kind.write(default)
-    if isinstance(written, list):
+    if isinstance(written, (list, tuple)):
         written = f"[{', '.join(written)}]"
     shown = str(written).lower() if isinstance(written, bool) else str(written).replace(".0s", "s")
     if re.fullmatch(r"[\w-]+(, [\w-]+)+", kind.allowed):
@@ -58,7 +58,8 @@ def option_table():
 
 
 def table(headings, rows):
-    return "".join(f"| {' | '.join(row)} |\n" for row in (headings, ["---"] * len(headings), *rows))
+    head, *body = (f"| {' | '.join(row)} |\n" for row in (headings, *rows))
+    return "".join([head, "|---" * len(headings), "|\n", *body])
 
 
 def renewed(text):

@@ -1,4 +1,4 @@
-"""The table in docs/versions.md, and the ranges in the product, say what the matrix tests."""
+"""The table in docs/testing.md, and the ranges in the product, say what the matrix tests."""
 
 import re
 
@@ -8,7 +8,7 @@ from tests.versions.matrix import NEWEST, NEWEST_PYTHON, OLDER
 from tflaunch import releases
 from tflaunch.releases import release_of
 
-PAGE = (ROOT / "docs/versions.md").read_text()
+TABLE, RANGES = ((ROOT / f"docs/{name}.md").read_text() for name in ("testing", "start"))
 PYTHON_IN_CI = re.search(r"image: python:([\d.]+)", (ROOT / ".github/workflows/checks.yaml").read_text())[1]
 TESTED = (*OLDER, NEWEST_PYTHON, NEWEST)
 
@@ -19,7 +19,7 @@ def versions_of(release):
 
 
 def test_the_table_has_a_row_for_each_release_and_no_other():
-    assert re.findall(r"(?m)^\| (2\.\d+) \| (\S+) \| (\S+) \|", PAGE) == list(map(versions_of, TESTED))
+    assert re.findall(r"(?m)^\| (2\.\d+) \| (\S+) \| (\S+) \|", TABLE) == list(map(versions_of, TESTED))
 
 
 def test_both_ends_of_each_stated_range_are_tested():
@@ -27,5 +27,5 @@ def test_both_ends_of_each_stated_range_are_tested():
     assert releases.Tested(min(tensorflows), max(tensorflows)) == releases.TENSORFLOW
     kerases = [each.keras_release for each in TESTED if each.keras_release >= (3,)]
     assert releases.Tested(min(kerases), max(kerases)) == releases.KERAS
-    assert f"TensorFlow {releases.TENSORFLOW}," in PAGE
-    assert f"Keras {releases.KERAS}." in PAGE
+    assert f"TensorFlow {releases.TENSORFLOW}," in RANGES
+    assert f"Keras {releases.KERAS}." in RANGES

@@ -1,4 +1,4 @@
-"""The one rule for reusing earlier work: a fit's, a loop's or a trial's. docs/checkpoints.md states it."""
+"""The one rule for reusing earlier work: a fit's, a loop's or a trial's. docs/how-it-works.md states it."""
 
 from __future__ import annotations
 

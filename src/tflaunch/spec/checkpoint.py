@@ -50,7 +50,9 @@ class Checkpoint(Section, frozen=True):
     dir: Annotated[str | None, FOLDER, "The folder in which training is saved, so that it can resume after a stop."] = (
         None
     )
-    every: Annotated[Interval | None, INTERVAL, "How often to save, in addition to the end of each epoch."] = None
+    every: Annotated[Interval | None, INTERVAL, "How often to save besides each epoch's end: `10m` or `500 steps`."] = (
+        None
+    )
     on_change: Annotated[
         str, choice("stop", "resume", "fresh"), "What to do with saved work if the job has changed since."
     ] = "stop"

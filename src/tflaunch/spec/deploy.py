@@ -34,7 +34,7 @@ from tflaunch.spec.kinds import BOOLEAN, DURATION, PATH, TEXT, choice, integer
 from tflaunch.spec.section import Section
 from tflaunch.spec.slurm import Slurm
 
-Patch = Annotated[dict[str, Any], PATCH, "Merged into the output last, for settings that have no key of their own."]
+Patch = Annotated[dict[str, Any], PATCH, "Merged into the rendered file last."]
 
 
 class Compose(Section, frozen=True):
@@ -90,7 +90,9 @@ class Health(Section, frozen=True):
 class Deploy(Section, frozen=True):
     name: Annotated[str, NAME, "The name of the service or job."] = "train"
     image: Annotated[str, IMAGE, "The image to run."] = "tflaunch:latest"
-    command: Annotated[tuple[str, ...], COMMAND, "What follows `tflaunch run`; by default, the image's own."] = ()
+    command: Annotated[
+        tuple[str, ...], COMMAND, "What follows `tflaunch run`; by default, the image's own. No shell reads it."
+    ] = ()
     system_packages: Annotated[
         tuple[str, ...], words(APT_PACKAGE), "Packages that the image's build installs with apt."
     ] = ()

@@ -47,19 +47,31 @@ VARIABLES = Kind("a mapping of variable names to text", _read_variables, dict[st
 class Gpus(Section, frozen=True):
     short_form = ShortForm(expand_gpus, GPUS_SHORT_FORM)
 
-    device_ids: Annotated[tuple[str, ...], DEVICE_IDS, "These GPUs, in this order."] = ()
+    device_ids: Annotated[
+        tuple[str, ...],
+        DEVICE_IDS,
+        "These GPUs, in this order: `nvidia-smi` indices, UUIDs or their prefixes, or MIG slices (`1:0`).",
+    ] = ()
     count: Annotated[
         int | str,
         integer(0, 1024, "all"),
-        "How many GPUs each worker gets. Those with the most free memory are chosen.",
+        "How many GPUs each worker gets, or `all`. Those with the most free memory are chosen.",
     ] = 1
     among: Annotated[tuple[str, ...], DEVICE_IDS, "`count` chooses among these GPUs."] = ()
     exclude: Annotated[tuple[str, ...], EXCLUDED_IDS, "Never these GPUs."] = ()
-    name: Annotated[tuple[str, ...], NAMES, "Only GPUs with this in their product name."] = ()
+    name: Annotated[
+        tuple[str, ...],
+        NAMES,
+        "Only GPUs with these words in their name, or with one of a list. A10 does not match an A100.",
+    ] = ()
     min_memory: Annotated[int | None, GPU_SIZE, "Only GPUs sold with at least this much memory."] = None
-    min_free_memory: Annotated[int | None, GPU_SIZE, "Only GPUs with this much memory free."] = None
-    min_compute: Annotated[tuple[int, int] | None, CAPABILITY, "Only GPUs of this compute capability or later."] = None
-    mig: Annotated[str | None, MIG_PROFILE, "MIG slices of this profile instead of whole GPUs."] = None
+    min_free_memory: Annotated[int | None, GPU_SIZE, "A GPU with less memory free counts as busy."] = None
+    min_compute: Annotated[
+        tuple[int, int] | None, CAPABILITY, "Only GPUs of this compute capability, such as 8.0, or later."
+    ] = None
+    mig: Annotated[str | None, MIG_PROFILE, "MIG slices of this profile, such as 1g.10gb, instead of whole GPUs."] = (
+        None
+    )
     exclusive: Annotated[bool, BOOLEAN, "No other tflaunch job shares these GPUs."] = False
     idle: Annotated[bool, BOOLEAN, "Only GPUs on which no other program computes."] = False
     wait: Annotated[float, DURATION, "How long to queue for busy GPUs."] = 0.0
@@ -69,7 +81,9 @@ class Gpus(Section, frozen=True):
 class Memory(Section, frozen=True):
     growth: Annotated[bool, BOOLEAN, "Take GPU memory as it is needed, not all at the start."] = True
     limit: Annotated[
-        int | Percent | None, size(64, percent=True), "The most GPU memory for each logical device in each process."
+        int | Percent | None,
+        size(64, percent=True),
+        "The most for each logical device in each process, such as 3GiB or 25%. The CUDA context comes on top.",
     ] = None
     split: Annotated[int, integer(1, 64), "Logical devices per GPU."] = 1
     microbatch: Annotated[
@@ -82,10 +96,14 @@ class Memory(Section, frozen=True):
 class Strategy(Section, frozen=True):
     short_form = ShortForm(lambda node: {"kind": node}, STRATEGY.written_as)
 
-    kind: Annotated[str, STRATEGY, "How training uses the devices."] = "auto"
-    scope: Annotated[str, choice("fit", "script"), "Apply the strategy to Keras fit only, or to the whole script."] = (
-        "fit"
-    )
+    kind: Annotated[
+        str, STRATEGY, "How training uses the devices; auto is mirrored for several, and multi_worker in a cluster."
+    ] = "auto"
+    scope: Annotated[
+        str,
+        choice("fit", "script"),
+        "Apply the strategy to Keras's calls, or put the whole script in its scope, with no check.",
+    ] = "fit"
     all_reduce: Annotated[str, choice("auto", "nccl", "copy", "one_device"), "How gradients are summed."] = "auto"
     batch_norm: Annotated[
         str,
@@ -110,18 +128,32 @@ class Timeout(Section, frozen=True):
 
 class Runtime(Section, frozen=True):
     precision: Annotated[
-        str | None, choice("float32", "mixed_float16", "mixed_bfloat16", "auto"), "Keras's dtype policy."
+        str | None,
+        choice("float32", "mixed_float16", "mixed_bfloat16", "auto"),
+        "Keras's dtype policy; auto is the best mixed one that every GPU has.",
     ] = None
-    deterministic: Annotated[bool, BOOLEAN, "Use only deterministic kernels."] = False
-    seed: Annotated[int | None, integer(0, 2**32 - 1), "Seeds Python, NumPy, TensorFlow and Keras."] = None
+    deterministic: Annotated[
+        bool, BOOLEAN, "Use only deterministic kernels. The seed is then 0, unless you give one."
+    ] = False
+    seed: Annotated[
+        int | None, integer(0, 2**32 - 1), "Seeds Python, NumPy, TensorFlow and Keras, but not in a pool's workers."
+    ] = None
     threads: Annotated[int | str, integer(1, 4096, "auto"), "Thread pool size; auto follows the CPU quota."] = "auto"
     cpu_devices: Annotated[int, integer(1, 64), "Logical CPUs, to try a multi-GPU job on a machine without GPUs."] = 1
     soft_placement: Annotated[bool | None, BOOLEAN, "Run an operation on another device if its own cannot run it."] = (
         None
     )
     log_placement: Annotated[bool, BOOLEAN, "Log the device of every operation."] = False
-    allocator: Annotated[str, choice("default", "cuda_malloc_async"), "TensorFlow's GPU allocator."] = "default"
-    cache: Annotated[str | None, PATH, "A folder that keeps compiled kernels between runs."] = None
+    allocator: Annotated[
+        str,
+        choice("default", "cuda_malloc_async"),
+        "TensorFlow's GPU allocator. Only the default one enforces a limit.",
+    ] = "default"
+    cache: Annotated[
+        str | None,
+        PATH,
+        "A folder that keeps compiled kernels between runs. Jobs can share it, and nothing is ever removed.",
+    ] = None
 
 
 class Spec(Section, frozen=True):
@@ -135,7 +167,9 @@ class Spec(Section, frozen=True):
     timeout: Annotated[Timeout, Timeout, "When to give up on the job."] = Timeout()
     report: Annotated[Report, Report, "The record of the run."] = Report()
     sweep: Annotated[Sweep, Sweep, "Trials for `sweep`, `render k8s` and `render slurm`."] = Sweep()
-    env: Annotated[dict[str, str], VARIABLES, "Environment variables for the job."] = field(default_factory=dict)
+    env: Annotated[dict[str, str], VARIABLES, "Environment variables for the job, exactly as typed."] = field(
+        default_factory=dict
+    )
     deploy: Annotated[Deploy, Deploy, "How the job runs in a container or on a cluster."] = Deploy()
 
     def path(self, key: str) -> str | None:
