@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, cluster, image, launch, regressions, sweep, training, workers
+from benchmarks import checkpoints, cluster, image, launch, memory, regressions, sweep, training, workers
 
 BENCHMARKS = {
     "start": launch.start,
@@ -18,6 +18,9 @@ BENCHMARKS = {
     "second": training.second_gpu,
     "tiny": training.tiny,
     "check": training.check,
+    "watch": memory.watch,
+    "arrays": memory.arrays,
+    "pieces": memory.pieces,
     "rows": workers.own_rows,
     "save": checkpoints.save,
     "reuse": checkpoints.reuse,

@@ -135,7 +135,7 @@ def machine_with(scratch, ours, theirs):
         yield machine
 
 
-def side_by_side(machine, environ, epochs):
+def side_by_side(machine, environ, epochs, expected="runs on 2 replicas"):
     """Pairs of (seconds, peak MiB), one for each epoch. Both processes stay alive and take turns."""
     sides = [machine.start("run", "ours.py", env=environ), machine.spawn("python", "theirs.py", env=environ)]
     measured = []
@@ -143,7 +143,7 @@ def side_by_side(machine, environ, epochs):
         order = -1 if number % 2 else 1
         measured.append([epoch(side) for side in sides[::order]][::order])
     said, _ = (side.communicate()[1] for side in sides)
-    assert "runs on 2 replicas" in said, said
+    assert expected in said, said
     return measured[WARM_UP:]
 
 
@@ -152,10 +152,10 @@ def epoch(process):
     return [float(figure) for figure in process.stdout.readline().split()]
 
 
-def steady_seconds(machine):
+def steady_seconds(machine, environ=KEEP_MEMORY, **options):
     seconds = []
     for _ in range(STARTS):
-        turns = [(ours[0], theirs[0]) for ours, theirs in side_by_side(machine, KEEP_MEMORY, EPOCHS)]
+        turns = [(ours[0], theirs[0]) for ours, theirs in side_by_side(machine, environ, EPOCHS, **options)]
         # Averaged over turns in both orders, so that going first or second cancels out.
         blocks = [turns[start : start + BLOCK] for start in range(0, EPOCHS, BLOCK)]
         seconds += [tuple(map(statistics.mean, zip(*block, strict=True))) for block in blocks]

@@ -20,6 +20,5 @@ class Microbatches:
 
     def refuse(self, job: Job, cause: str) -> None:
         place = script_place()
-        self.refusals.setdefault(place, cause)
-        text = f"warning: {place}: memory.microbatch is not applied, so each batch runs whole: {cause}"
-        job.notice(text, f"{place} microbatch")
+        self.refusals[place] = cause
+        job.notice(f"warning: {place}: memory.microbatch is not applied, so each batch runs whole: {cause}")

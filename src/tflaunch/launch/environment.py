@@ -30,6 +30,7 @@ def handoff_for(spec: Spec, plan: Plan, worker: int = 0) -> Handoff:
         booking=os.urandom(8).hex() if any(gpu.booked_mib for gpu in gpus) else None,
         wait_s=spec.gpus.wait if spec.gpus else 0.0,
         launcher=sys.executable,
+        repeats_fits=worker > 0,
         stall_s=spec.timeout.stall,
         fallback_to_cpu=bool(spec.gpus and spec.gpus.fallback == "cpu"),
         exclusive=bool(spec.gpus and spec.gpus.exclusive),

@@ -87,7 +87,7 @@ def prepare_start(
         for worker in range(plan.local_workers)
     ]
     handoffs = [handoff._replace(trial_log=own.current.trial_log) for handoff in handoffs]
-    if own.current.entry:  # The other workers would report the same.
+    if own.current.entry:
         handoffs[0] = handoffs[0]._replace(progress_dir=str(own.current.entry.progress))
     return grant._replace(plan=applied), handoffs
 

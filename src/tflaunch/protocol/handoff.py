@@ -67,6 +67,8 @@ class Handoff(NamedTuple):
     trace_dir: Optional[str] = None
     # See progress.py.
     progress_dir: Optional[str] = None
+    # For a further local worker, whose fits are the same as the first one's.
+    repeats_fits: bool = False
     # Where the job's fingerprint goes: for its checkpoints, and for the sweep that it is a trial of.
     fingerprint_log: Optional[str] = None
     trial_log: Optional[str] = None

@@ -71,7 +71,7 @@ class Meter:
 
     def _explanation(self, error: BaseException) -> str | None:
         lines = [failures.explanation(self._job, error)]
-        if self._left_mib and failures.is_out_of_memory(error):
+        if self._left_mib and memory.is_out_of_memory(error):
             lines += ["Earlier tests of this process left GPU memory behind:", *largest(self._left_mib)]
         return "\n".join(filter(None, lines))
 

@@ -16,7 +16,7 @@ from tflaunch.testing.meter import LEFT, PEAK, largest
 
 class Summary:
     def __init__(self, plan: Handoff) -> None:
-        self._folder = plan.progress_dir
+        self._folder = None if plan.repeats_fits else plan.progress_dir
         self._peak_mib: dict[str, float] = {}
         self._left_mib: dict[str, float] = {}
 

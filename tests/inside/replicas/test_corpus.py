@@ -77,7 +77,7 @@ NOT_IN_PIECES = {
     "own_step_with_own_update": "changes weights in another way",
     "batch_norm_on_few_rows": "batch norm would act on each piece alone",
     "functional_inputs_and_outputs": "several losses",
-    "contrastive_step": "in pieces differs from one device's",
+    "contrastive_step": "in pieces differs from the whole batch's",
     "text_of_any_length": "padding to the longest row",
 }
 IN_PIECES_IN_CI = ["sequential_with_validation", "added_losses_of_each_kind", "mixed_float16", "jit_compiled"]
@@ -216,7 +216,7 @@ def test_in_three_pieces_or_whole_with_the_reason(name, alone, three_pieces):
     if "batch norm acts on each piece alone" not in said:
         assert_same_numbers(name, three_pieces[name], alone[name])
     if name in IN_PIECES_IN_CI:
-        assert "checking that a batch's pieces" in said
+        assert "fit runs each batch in 3 pieces" in said
         assert "warning" not in said
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.inside.resume.support import SAVING
 
-# The layer asks for more memory than any machine has, once it is given too many rows. From the second epoch on, half
-# as many are too many, but only for the last worker.
+# The layer asks for more memory than any machine has, once it is given too many rows. That is from the second epoch
+# on, and only for the last worker.
 JOB = """
 import json, os, posix, signal, keras, numpy as np, tensorflow as tf
 keras.utils.set_random_seed(0)
@@ -29,7 +29,7 @@ class Greedy(keras.layers.Layer):
 
 class Events(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
-        greedy.most.assign(12 if epoch else 24)
+        greedy.most.assign(12 if epoch else 1e9)
 
     def on_epoch_end(self, epoch, logs=None):
         if epoch == 1 and b"STOP" in posix.environ:
@@ -68,6 +68,26 @@ def test_pieces_double_also_later_leave_no_trace_and_a_checkpoint_remembers_them
     assert "resuming" in resumed.stderr
     assert doublings(resumed) == []
     np.testing.assert_allclose(numbers(resumed), numbers(cpu.run("python", job)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.full
+def test_an_update_that_looks_at_the_loss_runs_whole(cpu):
+    script = """
+    import keras, numpy as np, tensorflow as tf
+
+    class Guarded(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+            gradients = [tf.where(loss < 100, each, 0) for each in tape.gradient(loss, self.trainable_weights)]
+            self.optimizer.apply(gradients, self.trainable_weights)
+            return {}
+
+    model, x = Guarded([keras.Input((2,)), keras.layers.Dense(1)]), np.random.rand(8, 2).astype("float32")
+    model.compile("sgd")
+    model.fit(x, x[:, :1], verbose=0)
+    """
+    assert "its update depends on the rows" in cpu.tflaunch("run", *AUTO, cpu.write("job.py", script)).stderr
 
 
 @pytest.mark.full

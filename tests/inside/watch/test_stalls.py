@@ -61,9 +61,10 @@ STEP = (1, True, False, 1)
         ([STEP, (100, False, False, 0), STEP, (1000, False, False, 0)], True),
         ([STEP, (5000, False, False, 0), STEP, (300, False, False, 0)], True),
         ([(3600, False, True, 3600)], False),
+        ([(3600, False, True, 3600), (300, False, True, 300)], True),
         ([(300, False, True, 1)], True),
     ],
-    ids=["short", "five minutes", "spinning", "slow steps", "ten slow steps", "again", "compiling", "blocked at once"],
+    ids=["short", "long", "busy", "slow steps", "ten slow steps", "again", "compiling", "spinning", "blocked at once"],
 )
 def test_what_is_a_stall(looks, is_stall):
     assert after(*looks).is_stall == is_stall
@@ -97,6 +98,15 @@ def test_the_stall_limit_also_ends_a_process_that_holds_pythons_lock(cpu):
     finished = cpu.tflaunch("run", "--set", "timeout.stall=1s", cpu.write("job.py", script))
     assert finished.returncode == 124
     assert "no progress for 1 s" in finished.stderr
+
+
+def test_a_stall_of_any_local_worker_ends_the_job(cpu):
+    script = "import time, tflaunch\nfor _ in tflaunch.steps(1000):\n    time.sleep(0.1 if CHIEF else 200)"
+    job = cpu.write("job.py", script.replace("CHIEF", "'\"index\": 0' in __import__('os').environ['TF_CONFIG']"))
+    cpu.write("devices.yaml", "{workers: 2, strategy: none, timeout: {stall: 1s}}")
+    finished = cpu.tflaunch("run", job)
+    assert finished.returncode == 124
+    assert "[worker 0] tflaunch: warning" not in finished.stderr
 
 
 def test_a_pause_is_no_stall(cpu):

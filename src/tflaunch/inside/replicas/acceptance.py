@@ -36,12 +36,12 @@ def accept(task: Task, verdict: Verdict, *, within_fit: bool, is_first: bool) ->
     )
     logs = ", ".join(verdict.wrong_logs)
     if difference := verdict.difference or ("" if within_fit and not group.in_pieces else logs):
-        cause = f"in a check of the {step}, {difference} {group.where} differs from one device's"
+        cause = f"in a check of the {step}, {difference} {group.where} differs from {group.whose}"
         if not is_forced:
             raise StaysOnOneDevice(Obstacle(cause, NAME_THE_STRATEGY))
         job.notice(f"warning: {script_place()}: {cause}; continuing, because the spec names its strategy")
     elif verdict.doubt:
-        cause = f"a check of the {step} cannot show one device's numbers {group.where}, because {verdict.doubt}"
+        cause = f"a check of the {step} cannot show {group.whose} numbers {group.where}, because {verdict.doubt}"
         if not (is_forced or (is_keras_own and within_fit)):
             raise StaysOnOneDevice(Obstacle(cause, NAME_THE_STRATEGY))
         job.notice(f"warning: {script_place()}: {cause}; it runs {group.where} unchecked")
@@ -66,9 +66,13 @@ def say_what_differs(step: ReplicatedStep, rows: int, *, has_noise: bool) -> Non
     job, adapter, _, group = step.task
     if group.replicas > 1:
         job.notice(f"fit runs on {group.replicas} replicas, which share each batch", warning=False)
+    if group.in_pieces and job.plan.pieces:
+        job.notice(f"fit runs each batch in {job.plan.pieces} pieces", warning=False)
+    kinds = ", ".join(safety.noisy_layers(adapter)) or "The step's noise"
     if has_noise and group.replicas > 1:
-        kinds = ", ".join(safety.noisy_layers(adapter)) or "The step's noise"
         job.notice(f"{kinds}: acts per replica, so numbers differ a little from one device's")
+    elif has_noise:
+        job.notice(f"{kinds}: draws other numbers in pieces than for a whole batch, so results differ a little")
     if step.has_own_statistics and group.in_pieces:
         job.notice(f"warning: {script_place()}: batch norm acts on each piece alone, so numbers differ")
     elif step.has_own_statistics:

@@ -13,7 +13,7 @@ from tflaunch.inside.notices import script_place
 from tflaunch.inside.replicas import acceptance, batch_norm, consistency, pieces, safety, strategy, tracing
 from tflaunch.inside.replicas.acceptance import NAME_THE_STRATEGY, StaysOnOneDevice
 from tflaunch.inside.replicas.batches import Batch
-from tflaunch.inside.replicas.check import kept, rows
+from tflaunch.inside.replicas.check import kept, rows, variables
 from tflaunch.inside.replicas.check.check import Check
 from tflaunch.inside.replicas.failures import obstacle_for, raise_if_final, summary_of
 from tflaunch.inside.replicas.group import Group, Task
@@ -52,6 +52,8 @@ class CheckedStep:
         # A check that has passed is kept once the step has also run.
         self._to_keep: tuple[str, dict[str, object]] | None = None
         self.scatter = Scatter(task.group)
+        if task.group.in_pieces and (batch.rows or 0) < 2 * task.group.replicas:
+            raise StaysOnOneDevice(Obstacle("a replica has only one row"))
         try:
             with task.adapter.keeping_seeds():
                 self._first_check(batch)
@@ -158,7 +160,7 @@ class CheckedStep:
             check = self._new_check(checked, batch, counts[0])
         if mode is Mode.TRAIN:
             parts = "a batch's pieces" if group.in_pieces else f"{group.replicas} replicas"
-            job.notice(f"checking that {parts} get one device's numbers", warning=False)
+            job.notice(f"checking that {parts} get {group.whose} numbers", warning=False)
         verdict = check.run(batch, counts)
         acceptance.accept(self._task, verdict, within_fit=self._within_fit, is_first=True)
         self._follow(verdict.recipe)
@@ -172,7 +174,7 @@ class CheckedStep:
         self._has_noise, self._has_batch_norm = check.rerun.has_noise, check.rerun.has_batch_norm
         self._mirrors.add(check.variables.used, self._task.group.devices)
         self._written = check.variables.written
-        self._running_state = [each for each in self._written if id(each.handle) not in check.variables.optimized]
+        self._running_state = [each for each in self._written if variables.key(each) not in check.variables.optimized]
         self._variables = consistency.SharedVariables(self._task, check.variables.used, self._written)
         self._variables.bring_up_to_date()
         return check
@@ -199,10 +201,10 @@ class CheckedStep:
             return
         if verdict.difference:
             self._end_checks()
-            cause = f"after {self._steps} steps, {verdict.difference} {group.where} differs from one device's"
-            if not (group.spans_workers or (job.plan.strategy_named and self._within_fit and not group.in_pieces)):
+            cause = f"after {self._steps} steps, {verdict.difference} {group.where} differs from {group.whose}"
+            if group.in_pieces or not (group.spans_workers or (job.plan.strategy_named and self._within_fit)):
                 raise StaysOnOneDevice(Obstacle(f"{cause}, and earlier steps may have differed too", NAME_THE_STRATEGY))
-            job.notice(f"warning: {script_place()}: {cause}; continuing {group.where}")
+            job.notice(f"warning: {script_place()}: {cause}; continuing on the replicas")
             return
         if verdict.wrong_logs:
             acceptance.accept(self._task, verdict._replace(doubt=None), within_fit=self._within_fit, is_first=False)

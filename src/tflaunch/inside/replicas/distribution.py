@@ -49,6 +49,7 @@ class Distribution:
         self._batches = 0
         self._is_large = mode is Mode.TRAIN
         self._epoch_is_new = True
+        self._has_said_whole = False
         # Nothing is read ahead then, as a callback may change the input between epochs.
         self.ends_epoch = False
         self._ahead: ReadAhead | None = None
@@ -140,10 +141,8 @@ class Distribution:
             self._start_epoch(function, batch)
         obstacle = None
         try:
-            if self._is_split(batch) and self._replicated(function) is None:
-                function.replicated[within_fit] = self._checked(task, batch)
-            if self._is_split(batch) and isinstance(step := self._replicated(function), CheckedStep):
-                return step(batch)
+            if self._is_split(batch) and not isinstance(self._replicated(function), Obstacle):
+                return self._run_checked(function, task, batch)
         except StaysOnOneDevice as refusal:
             obstacle = refusal.obstacle
             # An error may be the script's own, which the plain step will raise.
@@ -162,22 +161,26 @@ class Distribution:
     def _wants_pieces(self, mode: Mode) -> bool:
         return mode is Mode.TRAIN and self.job.plan.wants_pieces()
 
-    def _checked(self, task: Task, batch: Batch) -> CheckedStep:
-        group = self.group
-        if self._wants_pieces(task.mode):
-            try:
-                if (batch.rows or 0) < 2 * group.replicas:
-                    raise StaysOnOneDevice(Obstacle("a replica has only one row"))
-                in_pieces = Group(self.job, group.strategy, group.spans_workers, in_pieces=True)
-                return CheckedStep(task._replace(group=in_pieces), batch, within_fit=True)
-            except StaysOnOneDevice as refusal:
-                self._say_whole(refusal.obstacle)
-                if group.replicas == 1:
-                    raise
-        return CheckedStep(task, batch, within_fit=self.mode is Mode.TRAIN)
+    def _run_checked(self, function: StepFunction, task: Task, batch: Batch) -> Nest:
+        """In pieces if those are wanted and get the right numbers, and otherwise whole on the replicas."""
+        group, within_fit = self.group, self.mode is Mode.TRAIN
+        in_pieces = self._wants_pieces(task.mode) and not function.runs_whole
+        try:
+            if not isinstance(step := self._replicated(function), CheckedStep):
+                sharing = Group(self.job, group.strategy, group.spans_workers, in_pieces)
+                step = function.replicated[within_fit] = CheckedStep(task._replace(group=sharing), batch, within_fit)
+            return step(batch)
+        except StaysOnOneDevice as refusal:
+            if not in_pieces or group.replicas == 1:
+                raise
+            self._say_whole(refusal.obstacle)
+        function.runs_whole = True
+        function.replicated.pop(within_fit, None)
+        return self._run_checked(function, task, batch)
 
     def _say_whole(self, obstacle: Obstacle) -> None:
-        if self._wants_pieces(self.mode):
+        if self._wants_pieces(self.mode) and not self._has_said_whole:
+            self._has_said_whole = True
             self.job.state(Microbatches).refuse(self.job, obstacle.cause)
 
     def _report(self, function: StepFunction) -> None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.safety import Obstacle
 from tflaunch.inside.replicas.tracing import NeedsWholeBatch
-from tflaunch.inside.watch.failures import is_out_of_memory
+from tflaunch.inside.watch.memory import is_out_of_memory
 from tflaunch.protocol.messages import debug
 
 DECORATION = re.compile(r"\x1b\[\dm|\{\{function_node .*?\}\}|\(\d+\) [A-Z_]+:")

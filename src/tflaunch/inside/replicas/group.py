@@ -21,6 +21,7 @@ class Group:
         self.spans_workers = spans_workers
         self.in_pieces = in_pieces
         self.where = "in pieces" if in_pieces else "on the replicas"
+        self.whose = "the whole batch's" if in_pieces else "one device's"
         self.replicas = strategy.num_replicas_in_sync
         # This process's replicas, and the number of the first of them.
         self.devices: tuple[str, ...] = strategy.extended.worker_devices

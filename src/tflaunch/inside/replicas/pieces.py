@@ -25,7 +25,7 @@ from tflaunch.inside.replicas.mirrors import Mirrors
 from tflaunch.inside.replicas.recipe import Recipe
 from tflaunch.inside.replicas.step import Outcome, ReplicatedStep
 from tflaunch.inside.replicas.tracing import Pass, TracedStep, Turn
-from tflaunch.inside.watch.failures import is_out_of_memory
+from tflaunch.inside.watch.memory import is_out_of_memory
 
 ROWS_OF_THE_UPDATE = 2
 

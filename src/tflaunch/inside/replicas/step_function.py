@@ -23,6 +23,8 @@ class StepFunction:
         self.plain = plain
         # By whether the call is part of a fit, as validation has other replicas and rules than `evaluate` alone.
         self.replicated: dict[bool, CheckedStep | Obstacle] = {}
+        # Whether `memory.microbatch` has been tried, and refused.
+        self.runs_whole = False
         self._for_one_batch: TracedStep | None = None
 
     def on_one_device(self, batch: Batch) -> Nest:

@@ -18,14 +18,6 @@ TURN_OFF = "set `runtime.deterministic: false`"
 OPERATION = re.compile(r"\[Op:(?!__)(\w+)\]|\{\{node ([^}\s]+)\}\}|Detected at node '?([^\s']+)")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if not (tf := sys.modules.get("tensorflow")):
-        return False
-    # A copy to the GPU that finds no room has an error of its own.
-    is_copy = isinstance(error, tf.errors.InternalError) and "Dst tensor is not initialized" in error.message
-    return is_copy or isinstance(error, tf.errors.ResourceExhaustedError)
-
-
 def explanation(job: Job, error: BaseException) -> str | None:
     if out_of_memory.has_filled_a_gpu(error):
         return out_of_memory.explanation(out_of_memory.facts_of(job, error))

@@ -28,6 +28,14 @@ def forget_peaks() -> None:
         sys.modules["tensorflow"].config.experimental.reset_memory_stats(name)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if not (tf := sys.modules.get("tensorflow")):
+        return False
+    # A copy to the GPU that finds no room has an error of its own.
+    is_copy = isinstance(error, tf.errors.InternalError) and "Dst tensor is not initialized" in error.message
+    return is_copy or isinstance(error, tf.errors.ResourceExhaustedError)
+
+
 def _open_gpus() -> list[str]:
     if "tensorflow" not in sys.modules or not compat.has_started(compat.current_context()):
         return []

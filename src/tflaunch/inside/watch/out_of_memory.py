@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from tflaunch.inside.compat.trainer import is_validation
 from tflaunch.inside.devices.launcher import ask_launcher
 from tflaunch.inside.job import Job
 from tflaunch.inside.microbatches import Microbatches
@@ -24,6 +25,8 @@ ON_A_GPU = re.compile(r"(?i)by allocator gpu|Dst tensor is not init|out.of.memor
 ASKED_FOR = re.compile(r"tensor with shape ?(\[[\d,]*\])|trying to allocate (\d+) bytes")
 # Below this, the others' memory is the driver's own.
 NOTABLE_MIB = 256
+VALIDATION = "the validation of `fit`"
+KEPT_AS = "_tflaunch_call"
 
 
 class Call(NamedTuple):
@@ -35,7 +38,6 @@ class Call(NamedTuple):
     optimizer_mib: int = 0
     batch_size: int | None = None
     is_float32: bool = False
-    pieces: int = 1
     why_whole: str | None = None
 
 
@@ -48,18 +50,11 @@ class Facts(NamedTuple):
     others_mib: int | None
     asked_for: str | None
     call: Call | None
-    # The plan's `pieces`: 0 is auto, and 1 is off.
-    microbatch: int = 1
-
-
-class _Latest:
-    # The error's id, as the error itself leads to the model, whose memory a script that catches it wants back.
-    call: tuple[int, Call] | None = None
+    has_auto_pieces: bool = False
 
 
 def has_filled_a_gpu(error: BaseException) -> bool:
-    tf = sys.modules.get("tensorflow")
-    return bool(tf and isinstance(error, tf.errors.OpError) and ON_A_GPU.search(error.message) and memory.held())
+    return bool(memory.is_out_of_memory(error) and ON_A_GPU.search(str(error)) and memory.held())
 
 
 def note_call(name: str, job: Job, loop: Callable[[Any], object], model: Any) -> object:
@@ -67,22 +62,21 @@ def note_call(name: str, job: Job, loop: Callable[[Any], object], model: Any) ->
         return loop(model)
     except Exception as error:
         with contextlib.suppress(Exception):  # The script's error matters more than its explanation.
-            if has_filled_a_gpu(error) and (job.state(_Latest).call or (0,))[0] != id(error):
-                job.state(_Latest).call = id(error), _call_of(job, name, model, getattr(loop, "keywords", {}))
+            if has_filled_a_gpu(error):  # The innermost call comes first, as a fit's validation does.
+                vars(error).setdefault(KEPT_AS, _call_of(job, name, model, loop))
         raise
 
 
-def _call_of(job: Job, name: str, model: Any, arguments: dict[str, Any]) -> Call:
+def _call_of(job: Job, name: str, model: Any, loop: Callable[[Any], object]) -> Call:
     place, microbatches = script_place(), job.state(Microbatches)
     state = getattr(getattr(model, "optimizer", None), "variables", ())
     return Call(
-        name,
+        VALIDATION if is_validation(loop) else f"`{name}`",
         place,
         _mib_of(model.weights if model.built else ()),
         _mib_of(state() if callable(state) else state),
-        arguments.get("batch_size"),
+        getattr(loop, "keywords", {}).get("batch_size"),
         model.compute_dtype == "float32",
-        microbatches.count(job, model),
         microbatches.refusals.get(place),
     )
 
@@ -96,15 +90,15 @@ def facts_of(job: Job, error: BaseException) -> Facts:
     peaks, plan = [each.peak for each in memory.held().values()], job.plan
     gpus = job.tensorflow_gpus or plan.uuids
     uuid = gpus[min(peaks.index(max(peaks)) // plan.split, len(gpus) - 1)]
-    asked, latest = ASKED_FOR.search(str(error)), job.state(_Latest).call
+    asked = ASKED_FOR.search(str(error))
     return Facts(
         round(max(peaks) / MIB),
         plan.limits_mib.get(uuid),
         plan.totals_mib.get(uuid),
         _others_mib(job, uuid),
         asked and (f"a tensor of shape {asked[1]}" if asked[1] else f"{round(int(asked[2]) / MIB)} MiB more"),
-        latest[1] if latest and latest[0] == id(error) else None,
-        plan.pieces,
+        vars(error).get(KEPT_AS),
+        not plan.pieces,
     )
 
 
@@ -122,7 +116,7 @@ def _others_mib(job: Job, uuid: str) -> int | None:
 def explanation(facts: Facts) -> str:
     call, size = facts.call, f"{facts.total_mib} MiB" if facts.total_mib else "unknown size"
     room = f"under a limit of {facts.limit_mib} MiB, on" if facts.limit_mib else "on"
-    where = f"{call.place}: `{call.name}`" if call else "the job"
+    where = f"{call.place}: {call.name}" if call else "the job"
     lines = [f"{where} ran out of GPU memory, {room} a GPU of {size}"]
     held = f"TensorFlow held up to {facts.peak_mib} MiB" + (
         f", and needed {facts.asked_for}" if facts.asked_for else ""
@@ -151,19 +145,20 @@ def changes(facts: Facts) -> Iterator[tuple[str, str]]:
     is_crowded = others > NOTABLE_MIB and not is_at_limit
     # Gradients are as large as the weights.
     is_too_large = bool(call and 2 * call.weights_mib + call.optimizer_mib > (facts.limit_mib or left or math.inf))
-    trains = bool(call and call.name == "fit")
+    trains = bool(call and call.name == "`fit`")
     if is_crowded and others > facts.peak_mib:
         yield "gpus: {idle: true, wait: 1h}", "waits for a GPU that no other program uses"
-    if call and trains and facts.microbatch and not (is_too_large or call.why_whole):
-        yield "memory: {microbatch: auto}", "runs each batch in as many pieces as it needs, with the same numbers"
+    if call and trains and not (facts.has_auto_pieces or is_too_large or call.why_whole):
+        yield "memory: {microbatch: auto}", "runs each batch in pieces, where that keeps the numbers"
     if is_at_limit and facts.limit_mib:
         doubled = min(2 * facts.limit_mib, left or 2 * facts.limit_mib)
         yield f"memory: {{limit: {doubled}MiB}}", "an estimate; without a limit, the job may take all that is free"
     if is_crowded and others <= facts.peak_mib:
         yield "gpus: {idle: true, wait: 1h}", "waits for a GPU that no other program uses"
-    is_one_row = bool(call and (call.batch_size == 1 or (trains and not facts.microbatch and not call.why_whole)))
+    is_one_row = bool(call and (call.batch_size == 1 or (trains and facts.has_auto_pieces and not call.why_whole)))
     if not (is_too_large or is_one_row):
-        smaller = f"batch_size={call.batch_size // 2}" if call and call.batch_size else "a smaller batch size"
+        argument = "validation_batch_size" if call and call.name == VALIDATION else "batch_size"
+        smaller = f"{argument}={call.batch_size // 2}" if call and call.batch_size else "a smaller batch size"
         yield smaller, "in the script" + ("; this changes the numbers" if trains or not call else "")
     if call and call.is_float32 and not is_too_large:
         yield "runtime: {precision: mixed_float16}", "about halves the step's memory (an estimate); numbers change"

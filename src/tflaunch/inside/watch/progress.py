@@ -20,6 +20,7 @@ from tflaunch.inside.notices import script_place
 from tflaunch.inside.patches import Feature, Patch
 from tflaunch.inside.watch import memory
 from tflaunch.inside.watch.pace import Pace
+from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.messages import debug
 from tflaunch.protocol.progress import DIVERGED, FITS, LATEST, MAX_FITS_BYTES
 
@@ -269,16 +270,20 @@ def fetch_timed(job: Job, fetch: Callable[[Source], Fetched], source: Source) ->
     return batch
 
 
+def _is_recorded(plan: Handoff) -> bool:
+    return bool(plan.progress_dir) and not plan.repeats_fits
+
+
 INPUT_WAIT = Feature(
     "the record of `fit`'s wait for input",
-    lambda plan: plan.progress_dir,
+    _is_recorded,
     tuple(Patch(target, fetch_timed) for target in FETCHES),
     required=lambda plan: False,
 )
 
 
 def _feature(*patches: Patch) -> Feature:
-    return Feature("the record of `fit`'s progress", lambda plan: plan.progress_dir, patches, required=lambda _: False)
+    return Feature("the record of `fit`'s progress", _is_recorded, patches, required=lambda _: False)
 
 
 @functools.lru_cache(maxsize=None)

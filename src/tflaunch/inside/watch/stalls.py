@@ -25,8 +25,9 @@ from tflaunch.protocol.progress import PULSE, AwakeClock, Pulse
 LOOK_EVERY_S = 1.0
 # A stall is this many times the longest pause between two steps so far, and at least so long.
 TIMES_THE_LONGEST, LEAST_S = 10, 300.0
-# A first step is at work, compiling or filling a buffer, while the process uses this much of a CPU.
-BUSY_SHARE = 0.1
+# A first step is at work, compiling or filling a buffer, while the process uses this much of a CPU. After so long,
+# it is more likely to be spinning.
+BUSY_SHARE, LONGEST_START_S = 0.1, 3600.0
 # TensorFlow's own line about a shuffle buffer comes after this long, but its log level hides that.
 FILLING_S = 10.0
 
@@ -36,12 +37,13 @@ class Silence:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._longest = 0.0
+        self._longest = self._since_move = 0.0
 
     def observe(self, seconds: float, *, has_moved: bool, is_first_step: bool, cpu_s: float) -> None:
         if has_moved and not self.is_stall:
             self._longest = max(self._longest, self.seconds)
-        is_at_work = is_first_step and cpu_s > BUSY_SHARE * seconds
+        self._since_move = 0.0 if has_moved else self._since_move + seconds
+        is_at_work = is_first_step and cpu_s > BUSY_SHARE * seconds and self._since_move <= LONGEST_START_S
         self.seconds = 0.0 if has_moved or is_at_work else self.seconds + seconds
 
     @property

@@ -68,8 +68,10 @@ def run_as_parent(
             with contextlib.suppress(OSError):
                 versions_log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="tflaunch-versions-")).name
 
-        progress = first.progress_dir or _scratch_folder(stack)
-        handoffs = [first._replace(progress_dir=progress), *handoffs[1:]]
+        # A nested run's limit is not for the stalls of its siblings, which share the outer run's folder.
+        is_nested_with_limit = spec.timeout.stall and not own.current.entry
+        progress = (None if is_nested_with_limit else first.progress_dir) or _scratch_folder(stack)
+        handoffs = [handoff._replace(progress_dir=progress) for handoff in handoffs]
         environments = []
         for handoff, cluster in zip(handoffs, clusters, strict=True):
             handoff = with_rank(handoff, cluster)._replace(versions_log=versions_log)

@@ -182,6 +182,8 @@ class Supervisor:
     def _end_for_time(self, rank: int) -> int:
         """Data loaders are left alone at first, as a step has to end before the job can save."""
         self._tell_peers(rank, TIME_IS_UP)
+        if self.peers and rank != self.peers.rank:
+            report_error(TimedOut(f"worker {rank} has reached its time limit, so the job is stopped"))
         self.signals.note_warning()
         for pid in self._running() | self._trainers():
             send(pid, signal.SIGTERM)

@@ -105,7 +105,7 @@ class Check:
             if not doubts:
                 return self._unchecked(batch, NO_ROOM)
         best, found = self._best, self._best.found
-        doubt = doubts[0] if all(doubts) else best.unseen()
+        doubt = doubts[0] if all(doubts) else NO_ROOM if too_many in counts else best.unseen()
         if found.difference and (self.rerun.has_other_noise or doubts[-1]):
             return Verdict(best.recipe(), None, doubts[-1] or "its random numbers cannot be held fixed")
         return Verdict(best.recipe(), found.difference, doubt, sorted(found.wrong_logs), best.open_logs())

@@ -16,7 +16,7 @@ from tflaunch.inside.replicas.check.candidate import Candidate, Powers
 from tflaunch.inside.replicas.check.observing import Observed
 from tflaunch.inside.replicas.check.reference import Reference
 from tflaunch.inside.replicas.check.rerun import Rerun
-from tflaunch.inside.replicas.check.variables import key
+from tflaunch.inside.replicas.check.variables import changed_by_rows, key
 from tflaunch.inside.replicas.group import Group
 from tflaunch.inside.replicas.metrics import MetricResults
 from tflaunch.inside.replicas.tracing import NeedsWholeBatch, Notes, Pass, Turn
@@ -62,6 +62,9 @@ class InPieces(Candidate):
         def run(_: Pass, step: Callable[[], Nest]) -> Nest:
             tensors = self._observed(notes, step(), results)
             if turn.is_update:
+                parts = sum(each is not None for each in tf.nest.flatten(data, expand_composites=True))
+                if changed_by_rows(graphs.current_graph(), parts) & self._variables.optimized:
+                    raise NeedsWholeBatch("its update depends on the rows, and not only on their gradients")
                 return {name: each for name, each in tensors.items() if name.startswith("gradient")}, {}
             self._refuse_other_use_of_weights(graphs.current_graph(), turn)
             return {name: each for name, each in tensors.items() if not name.startswith("gradient")}, turn.gradients

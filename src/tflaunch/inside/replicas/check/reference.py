@@ -18,7 +18,7 @@ from tflaunch.inside.replicas.check.rerun import Rerun
 from tflaunch.inside.replicas.check.variables import Start, Variables
 from tflaunch.inside.replicas.group import Task
 from tflaunch.inside.replicas.tracing import Notes, Pass, TracedStep
-from tflaunch.inside.watch.failures import is_out_of_memory
+from tflaunch.inside.watch.memory import is_out_of_memory
 
 Option = TypeVar("Option")
 # How far a weight is nudged to imitate rounding: about half a unit in the last place in half precision and TF32, and

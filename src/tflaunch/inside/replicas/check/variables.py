@@ -60,10 +60,13 @@ class Variables:
         return str(getattr(self.of_keras.get(key(variable)), "path", variable.name)).partition(":")[0]
 
 
-def changed_by_rows(graph: Graph) -> set[int]:
-    """The keys of the variables whose new value depends on a replica's own rows or noise, in the replicas' trace."""
+def changed_by_rows(graph: Graph, parts: int | None = None) -> set[int]:
+    """The keys of the variables whose new value depends on a replica's own rows or noise, in the replicas' trace.
+
+    `parts` is how many of the trace's first arguments are the rows, if not all are.
+    """
     handles = {placeholder.name: id(outer) for outer, placeholder in graph.captures}
-    own = {each.name for each in graph.inputs} - handles.keys()
+    own = {each.name for each in graph.inputs[:parts]} - handles.keys()
     for operation in graph.get_operations():
         if EXCHANGED not in operation.name and (
             is_noise(operation.type) or any(each.name in own for each in operation.inputs)
