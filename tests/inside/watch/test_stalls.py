@@ -101,8 +101,12 @@ def test_the_stall_limit_also_ends_a_process_that_holds_pythons_lock(cpu):
 
 
 def test_a_stall_of_any_local_worker_ends_the_job(cpu):
-    script = "import time, tflaunch\nfor _ in tflaunch.steps(1000):\n    time.sleep(0.1 if CHIEF else 200)"
-    job = cpu.write("job.py", script.replace("CHIEF", "'\"index\": 0' in __import__('os').environ['TF_CONFIG']"))
+    script = """
+    import json, os, time, tflaunch
+    for _ in tflaunch.steps(1000):
+        time.sleep(200 if json.loads(os.environ["TF_CONFIG"])["task"]["index"] else 0.1)
+    """
+    job = cpu.write("job.py", script)
     cpu.write("devices.yaml", "{workers: 2, strategy: none, timeout: {stall: 1s}}")
     finished = cpu.tflaunch("run", job)
     assert finished.returncode == 124
