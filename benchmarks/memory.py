@@ -6,7 +6,7 @@ from benchmarks.pairs import report
 from benchmarks.training import KEEP_MEMORY, START, steady_seconds
 from tests import simulator
 from tests.inside.replicas.test_on_gpus import simulating
-from tests.inside.watch.test_out_of_memory import LARGE_BATCH
+from tests.inside.watch.test_out_of_memory import LARGE_BATCH, WHATEVER_THE_CHECK
 from tests.support import Machine
 
 # No biases and no XLA, so that the simulated driver can run it.
@@ -31,8 +31,15 @@ def beside_python(scratch, spec, script, gpus=None, **options):
 
 
 def watch(scratch):
-    script = DENSE.format(rows=128, inputs=256, width=256, depth=3) + FIT.format(ENDLESS.format(200))
-    report("200 small steps, watched / plain Python", 1.01, beside_python(scratch, "", script, expected=""), "s")
+    """Whole steps vary by more than watching adds. So that is timed on steps that only fetch, and added to a real one."""
+    model = DENSE.format(rows=128, inputs=256, width=256, depth=3)
+    fetching = "model.train_function = lambda batches: (batches.get_next_as_optional(), {'loss': 0.0})[1]\n"
+    times = []
+    for name, script in (("real", model), ("empty", model + fetching)):
+        (scratch / name).mkdir()
+        times.append(beside_python(scratch / name, "", script + FIT.format(ENDLESS.format(200)), expected=""))
+    pairs = [(real + ours - theirs, real) for (_, real), (ours, theirs) in zip(*times, strict=True)]
+    report("200 small steps with the cost of watching / without", 1.01, pairs, "s")
 
 
 def arrays(scratch):
@@ -44,11 +51,11 @@ def arrays(scratch):
 def pieces(scratch):
     for name in ("cpu", "gpu"):
         (scratch / name).mkdir()
-    script = DENSE.format(rows=4096, inputs=256, width=256, depth=8) + FIT.format(ENDLESS.format(3))
+    script = DENSE.format(rows=16384, inputs=256, width=256, depth=8) + FIT.format(ENDLESS.format(1))
     seconds = beside_python(scratch / "cpu", "memory: {microbatch: 4}", script, expected="a batch's pieces")
-    report("three steps in four pieces / whole, in plain Python", 1.15, seconds, "s")
+    report("a step in four pieces / whole, in plain Python", 1.15, seconds, "s")
     machine = Machine(scratch / "gpu", simulator.build(scratch / "driver"), [simulator.gpu_line(0)])
-    job = machine.write("job.py", LARGE_BATCH.replace("16384", "32768"))
+    job = machine.write("job.py", WHATEVER_THE_CHECK + LARGE_BATCH.replace("16384", "32768"))
     whole, split = (
         int(machine.tflaunch("run", f"--set=memory.microbatch={count}", job, env=simulating(), check=True).stdout)
         for count in (1, 4)

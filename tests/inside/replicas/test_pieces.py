@@ -16,31 +16,34 @@ keras.utils.set_random_seed(0)
 config = json.loads(posix.environ.get(b"TF_CONFIG", b"{}"))
 is_chief_of_several = config.get("task", {}).get("index") == 0
 
+now = {"epoch": 0}
+
+def most_rows():
+    return np.int32(12 if now["epoch"] and b"TIGHT" in posix.environ and not is_chief_of_several else 10**6)
+
 class Greedy(keras.layers.Layer):
     def build(self, shape):
-        self.most = self.add_weight(name="most", shape=(), initializer="zeros", trainable=False)
         self.seen = self.add_weight(name="seen", shape=(), initializer="zeros", trainable=False)
 
-    def call(self, rows, training=None):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, rows):
         print("traced for", rows.shape[0])
         self.seen.assign_add(tf.reduce_sum(rows**2))
-        is_tight = b"TIGHT" in posix.environ and not is_chief_of_several
-        too_many = tf.cast(tf.shape(rows)[0], "float32") > self.most + (0 if is_tight else 1e9)
+        too_many = tf.shape(rows)[0] > tf.reshape(tf.numpy_function(most_rows, [], tf.int32), [])
         return rows + tf.reduce_sum(tf.random.stateless_uniform([tf.cast(too_many, "int64") * 2**50], [0, 0]))
 
 class Events(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
-        greedy.most.assign(12 if epoch else 1e9)
+        now["epoch"] = epoch
 
     def on_epoch_end(self, epoch, logs=None):
         if epoch == 1 and b"STOP" in posix.environ:
             os.kill(os.getpid(), signal.SIGTERM)
 
 x = np.random.default_rng(0).normal(size=(90, 3)).astype("float32")
-greedy = Greedy()
-model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "tanh"), greedy, keras.layers.Dense(1)])
-greedy.most.assign(1e9)
-greedy.seen.assign(0)
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "tanh"), Greedy(), keras.layers.Dense(1)])
 model.compile("adam", "mse", metrics=["mae"])
 history = model.fit(x, x[:, :1], batch_size=48, epochs=3, shuffle=False, verbose=0, callbacks=[Events()]).history
 weights = np.concatenate([np.ravel(each) for each in model.get_weights()]).tolist()

@@ -85,6 +85,11 @@ def _in_turn(current: Pass, turn: Turn, own: list[Nest]) -> list[Nest]:
         return own
     totals = [turn.gradients.get(name, turn.gradients.get(name + HALF)) for name in names]
     if current.task.group.replicas > 1:
+        # A collective needs to know their device, which a function's arguments do not have.
+        totals = [
+            each if each is None else tf.nest.map_structure(tf.identity, each, expand_composites=True)
+            for each in totals
+        ]
         totals = collectives.total_gradients(current.task.group, totals)
     return [
         collectives.overflowing(each) if name + HALF in turn.gradients else each for name, each in zip(names, totals)
