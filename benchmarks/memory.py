@@ -31,7 +31,7 @@ def beside_python(scratch, spec, script, gpus=None, **options):
 
 
 def watch(scratch):
-    """Whole steps vary by more than watching adds. So that is timed on steps that only fetch, and added to a real one."""
+    """Whole steps vary by more than watching adds. So that is timed on steps that only fetch, and then added."""
     model = DENSE.format(rows=128, inputs=256, width=256, depth=3)
     fetching = "model.train_function = lambda batches: (batches.get_next_as_optional(), {'loss': 0.0})[1]\n"
     times = []

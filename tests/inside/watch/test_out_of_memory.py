@@ -21,7 +21,9 @@ model.fit(x, x[:, :1], batch_size=len(x), verbose=0)
 print(tf.config.experimental.get_memory_info("GPU:0")["peak"] >> 20)
 """
 # Idle kernels leave stale memory where a result should be, so a check on the simulated driver can find anything.
-WHATEVER_THE_CHECK = "from tflaunch.inside.replicas import acceptance; acceptance.accept = lambda *_, **__: None\n"
+WHATEVER_THE_CHECK = """import keras
+from tflaunch.inside.replicas import acceptance
+acceptance.accept = lambda *_, **__: None"""
 LARGE_ARRAYS = """
 import numpy as np, tensorflow as tf
 keras = tf.keras
