@@ -56,6 +56,7 @@ def test_mirrored(machine):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_own_loop(cpu):
     def train(*options):
         finished = example(cpu, "own_loop", "--gpus", "none", *options)
@@ -77,6 +78,7 @@ def test_own_loop(cpu):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_memory_limit(machine):
     mixed = machine("mixed4")
     assert example(mixed, "memory_limit").stdout == "64 MiB fits\n3200 MiB does not fit\n"

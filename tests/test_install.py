@@ -77,6 +77,7 @@ def test_an_install_changes_no_package_and_the_limit_then_holds(m):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_an_install_beside_tensorflow_cpu_brings_no_other_tensorflow(m):
     make_environment(m, f"tensorflow-cpu==2.10.1 --constraint {LOCKS}/2.10.lock")
     before = installed(m)
@@ -106,6 +107,7 @@ def test_a_launcher_kept_apart_runs_python_3_8(m, heading):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_an_empty_environment_gets_a_tensorflow_and_an_old_one_keeps_its_pins():
     def resolved(*requirements, cuda=False):
         command = [BIN / "uv", "pip", "compile", "--python-version", "3.10", ROOT / "pyproject.toml", "-"]

@@ -201,6 +201,7 @@ def weights(folder):
     return np.concatenate([array.ravel() for array in arrays])
 
 
+@pytest.mark.full
 def test_two_workers_train_over_the_compose_network_and_agree_with_one(box):
     alone = training(box, "one", 2).up()
     together = training(box, "two", 2, workers=2).up()

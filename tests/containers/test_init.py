@@ -111,6 +111,7 @@ def build_python_stand_in(box):
     box.engine.build("python:3.10-slim-trixie", context)
 
 
+@pytest.mark.full
 def test_buildkit_builds_it_unless_a_later_requirement_conflicts(box):
     project = init(box, {"train.py": TRAIN, "requirements.txt": "tensorflow-cpu"})
     with box.engine.restarted(online=True):
@@ -137,6 +138,7 @@ def test_a_package_that_setuptools_finds_by_itself_is_installed_beside_the_folde
     assert box.run("--env=TFLAUNCH_PROFILE=cpu", "flat").stdout == "['job.yaml', 'kustomization.yaml'] True\n"
 
 
+@pytest.mark.full
 def test_a_base_image_with_python_3_8_keeps_its_tensorflow_and_hands_out_no_gpu(box):
     variables = (
         f"PATH={PREFIX}/bin:/usr/local/bin:/usr/bin:/usr/sbin",

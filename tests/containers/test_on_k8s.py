@@ -113,6 +113,7 @@ def test_a_sweep_ends_as_at_home(user):
     places.check_a_sweep_ends_as_at_home(user, "k8s")
 
 
+@pytest.mark.full
 def test_the_log_goes_on_through_an_eviction_and_a_restart_of_the_api_server(node, user):
     client = user.start("run", "--on", "k8s", "count.py", "200")
     output = read_until(client.stdout, "step 3")

@@ -208,6 +208,7 @@ POETRY += "[tool.poetry.group.docs.dependencies]\ndocopt = '*'"
         ("pipenv", "Pipfile", PIPFILE, None),
     ],
 )
+@pytest.mark.full
 def test_each_tool_exports_its_own_lock_and_refuses_a_stale_one(online, monkeypatch, tmp_path, tool, file, text, again):
     for name in ("WORKON_HOME", "POETRY_VIRTUALENVS_PATH"):
         monkeypatch.setenv(name, str(tmp_path / "environments"))

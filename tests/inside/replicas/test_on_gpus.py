@@ -65,7 +65,7 @@ def run(dgx, spec, script):
     ("spec", "gpus", "uses_nccl"),
     [
         ("gpus: [1, 2]\nstrategy: mirrored", {1, 2}, True),
-        (WORKERS.format("nccl"), {1, 2}, True),
+        pytest.param(WORKERS.format("nccl"), {1, 2}, True, marks=pytest.mark.full),
         pytest.param(WORKERS.format("auto"), {1, 2}, False, marks=pytest.mark.full),
         pytest.param(
             "gpus: [1, 2]\nstrategy: {kind: mirrored, all_reduce: copy}", {1, 2}, False, marks=pytest.mark.full
@@ -118,6 +118,7 @@ def test_each_of_two_gpus_takes_about_half_the_memory_and_launches_few_operation
     assert 2 < min(two["launched"]) <= max(two["launched"]) < 30
 
 
+@pytest.mark.full
 def test_replicas_that_run_out_of_memory_do_not_go_back_to_one_gpu(machine):
     script = """
 class Wide(keras.layers.Layer):

@@ -54,6 +54,7 @@ def test_a_module_that_a_callback_imports_late_is_part_of_the_job(cpu):
     assert list((cpu.dir / "saved").iterdir()) == []
 
 
+@pytest.mark.full
 def test_an_unseeded_fit_without_callbacks_of_its_own_follows_only_its_data(cpu):
     cpu.write("job.py", START + ON_A_FILE.replace("EPOCHS", "2"))
     labels = cpu.write("labels.txt", "1\n" * 2_500_000)

@@ -63,6 +63,7 @@ def test_a_changed_fit_trains_says_why_and_keeps_the_other_file(cpu, subtests, c
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_an_unchanged_job_goes_on_whatever_chance_and_the_clock_have_changed(cpu):
     same = ["nothing", "line_names_and_earlier_fits", "same_files_and_table", "unused_option_and_a_start_time"]
     first, _, second = run_twice(cpu, [*same, "kernels_of_an_unfinished_fit"])

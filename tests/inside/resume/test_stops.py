@@ -20,6 +20,7 @@ def test_an_older_keras_resumes_exactly(cpu, uninterrupted):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_sigterm_and_then_sigkill_during_a_save(cpu, uninterrupted):
     assert cpu.tflaunch(*SAVING, JOB, **stopping("--stop-at", "second 0 2")).returncode == 143
     killed = cpu.tflaunch(*SAVING, "--set", "checkpoint.every=3 steps", JOB, **stopping("--die-in-save", "3"))

@@ -136,6 +136,7 @@ def test_a_fit_names_the_line_in_its_input_or_callback_and_validation_is_progres
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_filling_shuffle_buffer_and_slow_input_are_named(cpu):
     script = """
     import time, keras, numpy as np, tensorflow as tf
