@@ -79,7 +79,7 @@ class Gpus(Section, frozen=True):
 
 
 class Memory(Section, frozen=True):
-    growth: Annotated[bool, BOOLEAN, "Take GPU memory as it is needed, not all at the start."] = True
+    growth: Annotated[bool, BOOLEAN, "Take GPU memory as it is needed, not the whole limit or GPU at the start."] = True
     limit: Annotated[
         int | Percent | None,
         size(64, percent=True),

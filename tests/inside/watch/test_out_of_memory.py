@@ -90,7 +90,8 @@ def test_a_script_that_catches_the_error_hears_nothing(machine):
 @pytest.mark.versions
 def test_arrays_and_predictions_stay_on_the_host(machine):
     m = machine([gpu_line(0)])
-    finished = m.tflaunch("run", "--set", "memory.limit=128MiB", m.write("job.py", LARGE_ARRAYS), env=simulating())
+    job = m.write("job.py", LARGE_ARRAYS)
+    finished = m.tflaunch("run", "--set", "memory.limit=128MiB", job, env={"FAKEGPU_IDLE_KERNELS": 1})
     assert finished.returncode == 0, finished.stderr
     shape, _, peak_mib = finished.stdout.rpartition(" ")
     assert shape == "(640, 65536)"
