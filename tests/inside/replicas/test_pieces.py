@@ -16,10 +16,8 @@ keras.utils.set_random_seed(0)
 config = json.loads(posix.environ.get(b"TF_CONFIG", b"{}"))
 is_chief_of_several = config.get("task", {}).get("index") == 0
 
-now = {"epoch": 0}
-
 def most_rows():
-    return np.int32(12 if now["epoch"] and b"TIGHT" in posix.environ and not is_chief_of_several else 10**6)
+    return np.int32(12 if {b"LATE", b"TIGHT"} <= posix.environ.keys() and not is_chief_of_several else 10**6)
 
 class Greedy(keras.layers.Layer):
     def build(self, shape):
@@ -36,7 +34,8 @@ class Greedy(keras.layers.Layer):
 
 class Events(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
-        now["epoch"] = epoch
+        if epoch:
+            posix.environ[b"LATE"] = b"1"
 
     def on_epoch_end(self, epoch, logs=None):
         if epoch == 1 and b"STOP" in posix.environ:
