@@ -19,7 +19,7 @@ for step in tflaunch.steps(10**6):
     sys.stdin.readline()
 """
 FITS = """import threading, time, keras, numpy as np
-from tflaunch.inside.watch import stalls; stalls.LEAST_S, stalls.LOOK_EVERY_S, stalls.TIMES_THE_LONGEST = 1.5, 0.05, 0
+from tflaunch.inside.watch import stalls; stalls.LEAST_S, stalls.LOOK_EVERY_S, stalls.TIMES_THE_LONGEST = 2.5, 0.05, 0
 rows = np.ones((4, 1), "float32")
 model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
@@ -28,12 +28,12 @@ def batches(count, pause, until=None):
     for number in range(count):
         time.sleep(pause)
         if number == until:
-            time.sleep(3)
+            time.sleep(5)
         yield rows, rows
 
 class Slow(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs):
-        time.sleep(3)
+        time.sleep(5)
 
 model.fit(batches(2, 0), validation_data=batches(30, 0.1), verbose=0)
 model.fit(batches(30, 0, until=20), verbose=0)
@@ -111,6 +111,11 @@ def test_a_stall_of_any_local_worker_ends_the_job(cpu):
     finished = cpu.tflaunch("run", job)
     assert finished.returncode == 124
     assert "[worker 0] tflaunch: warning" not in finished.stderr
+
+
+def test_watched_steps_can_be_used_as_a_range(cpu):
+    script = "import tflaunch; steps = tflaunch.steps(1, 4); print(len(steps), steps[-1], *reversed(steps), *steps)"
+    assert cpu.tflaunch("run", cpu.write("job.py", script)).stdout == "3 3 3 2 1 1 2 3\n"
 
 
 def test_a_pause_is_no_stall(cpu):

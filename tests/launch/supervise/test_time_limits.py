@@ -50,7 +50,7 @@ def test_a_fit_is_saved_and_goes_on_to_the_uninterrupted_weights(machine):
 
     def dawdle(step, logs):
         if step == 50 and posix.environ.get(b"SLOW"):
-            time.sleep(4)
+            time.sleep(8)
 
     pause = keras.callbacks.LambdaCallback(on_train_batch_begin=dawdle)
     model.fit(rows, rows[:, :1], batch_size=4, verbose=0, callbacks=[pause])
@@ -58,7 +58,7 @@ def test_a_fit_is_saved_and_goes_on_to_the_uninterrupted_weights(machine):
     """
     cpu = machine(None)
     job = cpu.write("job.py", script)
-    assert cpu.tflaunch(*SAVING, "--set", "timeout.stall=1s", job, env={"SLOW": 1}).returncode == 124
+    assert cpu.tflaunch(*SAVING, "--set", "timeout.stall=3s", job, env={"SLOW": 1}).returncode == 124
     finished = cpu.tflaunch(*SAVING, job)
     assert "had done 0 of 1 epochs and 51 step(s)" in finished.stderr
     assert learnt(finished) == learnt(cpu.run("python", job))

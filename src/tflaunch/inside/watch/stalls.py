@@ -142,11 +142,16 @@ def _watching(job: Job) -> Iterator[_Loop]:
 
 
 class WatchedSteps:
+    """`tflaunch.steps` in a job. Its `steps` are a range, or a loop that is saved."""
+
     def __init__(self, job: Job, steps: Iterable[int]) -> None:
         self._job, self._steps = job, steps
 
     def __len__(self) -> int:
         return len(cast(Sized, self._steps))
+
+    def __getitem__(self, index: Any) -> Any:
+        return cast(range, self._steps)[index]
 
     def __iter__(self) -> Iterator[int]:
         with _watching(self._job) as loop:
