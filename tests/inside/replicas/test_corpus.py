@@ -27,7 +27,7 @@ ON_ONE_DEVICE = {
 # These are distributed, and have this warning. Any other has none.
 WARNINGS = {
     **dict.fromkeys(["batch_norm_and_dropout", "variational_autoencoder"], "Dropout: acts per replica"),
-    "jit_compiled_rnn_before_a_gather": "other loop in the replicas' train step runs without XLA",
+    "jit_compiled_rnn_before_a_gather": "other loop in the train step runs without XLA",
     "metrics_outside_the_model": "the logged outliers was zero",
     "metric_of_a_whole_batch_in_an_own_step": "the logged spread differs",
 }
