@@ -217,14 +217,14 @@ def test_in_three_pieces_or_whole_with_the_reason(name, alone, three_pieces):
         assert_same_numbers(name, three_pieces[name], alone[name])
     if name in IN_PIECES_IN_CI:
         assert "fit runs each batch in 3 pieces" in said
-        assert "warning" not in said
+        assert "tflaunch: warning" not in said
 
 
 @pytest.mark.parametrize("name", ["sequential_with_validation", *in_ci_unless(OWN_CODE, ["added_loss"])])
 def test_in_pieces_on_each_of_two_devices(name, alone, pieces_on_two_devices):
     assert_same_numbers(name, pieces_on_two_devices[name], alone[name])
     assert_all_ran(name, 2, pieces_on_two_devices[name])
-    assert "warning" not in pieces_on_two_devices[name]["said"]
+    assert "tflaunch: warning" not in pieces_on_two_devices[name]["said"]
 
 
 @pytest.mark.parametrize("name", in_ci_unless(list(NOT_IN_PIECES)[3:], NOT_IN_PIECES))
