@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from tflaunch.inside.compat.callbacks import FETCHES, event
@@ -202,23 +202,16 @@ def _append(folder: str, fit: str, **fields: object) -> None:
             log.write(json.dumps({"fit": fit, **fields}).encode() + b"\n")
 
 
-class _NeverFailing:
-    """A class, as a generator's context manager would add to every step."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if is_hidden := isinstance(error, Exception):
-            debug(f"progress is not recorded: {error!r}")
-        return is_hidden
-
-
-_NEVER_FAILING = _NeverFailing()
+@contextlib.contextmanager
+def _never_failing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        debug(f"progress is not recorded: {error!r}")
 
 
 def _begin(package: str, job: Job, deliver: Callable[..., object], callbacks: object, logs: object) -> object:
-    with _NEVER_FAILING:
+    with _never_failing():
         assert job.plan.progress_dir
         history_class = sys.modules[package].callbacks.History
         job.state(_Fits).by_callbacks[callbacks] = _Fit(job, job.plan.progress_dir, callbacks, history_class)
@@ -228,7 +221,7 @@ def _begin(package: str, job: Job, deliver: Callable[..., object], callbacks: ob
 def _after(tell: Callable[..., None]) -> Callable[..., object]:
     def handler(job: Job, deliver: Callable[..., object], callbacks: object, *arguments: object) -> object:
         returned = deliver(callbacks, *arguments)
-        with _NEVER_FAILING:
+        with _never_failing():
             if fit := job.state(_Fits).by_callbacks.get(callbacks):
                 tell(fit, *arguments)
         return returned
@@ -238,7 +231,7 @@ def _after(tell: Callable[..., None]) -> Callable[..., object]:
 
 def _begin_step(job: Job, deliver: Callable[..., object], callbacks: object, step: int, logs: object) -> object:
     returned, fits = deliver(callbacks, step, logs), job.state(_Fits)
-    with _NEVER_FAILING:
+    with _never_failing():
         if fit := fits.by_callbacks.get(callbacks):
             fit.begin_step(step)
             fits.stepping[threading.get_ident()] = fit
@@ -246,7 +239,7 @@ def _begin_step(job: Job, deliver: Callable[..., object], callbacks: object, ste
 
 
 def _end_step(job: Job, deliver: Callable[..., object], callbacks: object, step: int, logs: Any) -> object:
-    with _NEVER_FAILING:
+    with _never_failing():
         fits = job.state(_Fits)
         fits.stepping.pop(threading.get_ident(), None)
         if fit := fits.by_callbacks.get(callbacks):
@@ -256,11 +249,11 @@ def _end_step(job: Job, deliver: Callable[..., object], callbacks: object, step:
 
 def _end_epoch(job: Job, deliver: Callable[..., object], callbacks: object, epoch: int, logs: Any) -> object:
     fit, lengths = None, {}
-    with _NEVER_FAILING:
+    with _never_failing():
         if fit := job.state(_Fits).by_callbacks.get(callbacks):
             lengths = {name: len(values) for name, values in fit.history().items()}
     returned = deliver(callbacks, epoch, logs)
-    with _NEVER_FAILING:
+    with _never_failing():
         if fit:
             fit.end_epoch(logs, lengths)
     return returned
