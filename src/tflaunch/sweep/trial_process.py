@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import select
 import signal
@@ -16,7 +17,6 @@ from tflaunch.jobs import own
 from tflaunch.jobs.entries import Entry
 from tflaunch.launch.checkpoints.fingerprint import first_entries
 from tflaunch.launch.job import run_job
-from tflaunch.launch.supervise import parent  # noqa: F401  Imported once here, and not by each fork.
 from tflaunch.launch.supervise.signals import END_SIGNALS
 from tflaunch.launch.target import Target
 from tflaunch.protocol.errors import TflaunchError
@@ -25,6 +25,10 @@ from tflaunch.reuse.fingerprint import Log
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.sweep.changes import FINGERPRINT
 from tflaunch.sweep.folder import LOG
+
+# A launcher imports these when it needs them. Here that is done once, and not by each fork.
+for name in ("launch.supervise.parent", "launch.checkpoints.folder", "report.recorder", "report.comparison.baseline"):
+    importlib.import_module(f"tflaunch.{name}")
 
 
 class Pipe:
