@@ -60,7 +60,7 @@ def configure_process(source: str | os.PathLike[str] | Mapping[str, Any] | None,
     announce(plan, loaded, quiet=handoff.quiet)
     if not outer and (spec.checkpoint.dir or spec.report.dir or spec.report.expect or spec.report.baseline):
         say("warning: `checkpoint` and `report` need `tflaunch run`, and do nothing here")
-    if spec.timeout.total or spec.timeout.stall:
+    if spec.timeout.is_set:
         say("warning: `timeout` needs `tflaunch run`, and ends nothing here")
     os.environ.update(worker_variables(plan, handoff, cluster, lease, environ))
     _applied = spec, plan, lease

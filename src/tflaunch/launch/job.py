@@ -39,7 +39,7 @@ def run_job(loaded: LoadedSpec, target: Target, *, quiet: bool, trace: str | Non
         handoffs[0] = handoffs[0]._replace(progress_dir=handoffs[0].progress_dir or outer.progress_dir)
     checkpoint_dir = spec.checkpoint.dir and expand_path(spec.checkpoint.dir)
     reasons_to_stay = {"a report": bool(spec.report.dir), "local workers": plan.local_workers > 1}
-    reasons_to_stay["a time limit"] = bool(spec.timeout.total or spec.timeout.stall)
+    reasons_to_stay["a time limit"] = spec.timeout.is_set
     reasons_to_stay["saying what kills it"] = bool(python.interpreter and python.interpreter.site)
     reasons_to_stay["the status in `tflaunch jobs`"] = own.current.is_named
     reasons_to_stay["the status of an evicted pod"] = bool(os.environ.get(KUBERNETES_JOB_VARIABLE)) and not outer

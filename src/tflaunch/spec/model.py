@@ -125,6 +125,10 @@ class Timeout(Section, frozen=True):
     total: Annotated[float, DURATION, "Save, and end the job with 124, when it has run this long. 0 is no limit."] = 0.0
     stall: Annotated[float, DURATION, "The same, when training has made no progress for this long."] = 0.0
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self.total or self.stall)
+
 
 class Runtime(Section, frozen=True):
     precision: Annotated[

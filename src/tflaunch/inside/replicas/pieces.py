@@ -57,14 +57,14 @@ class PiecewiseStep(ReplicatedStep):
         job, adapter, _, group = self.task
         assert batch.rows
         most, microbatches = batch.rows // group.replicas, job.state(Microbatches)
-        before = [] if job.plan.pieces else [(each, each.read_value()) for each in (*self._seeds, *self._running)]
+        to_undo = [] if job.plan.pieces else [*self._seeds, *self._running]
+        before = [each.read_value() for each in to_undo]
         while True:
             count = min(microbatches.count(job, adapter.model), most)
             if collected := self._collect(batch, count, is_last_try=bool(job.plan.pieces) or count == most):
                 break
-            for variable, value in before:
-                variable.assign(value, read_value=False)
-            job.state(Mirrors).refresh(variable for variable, _ in before)
+            _assign(to_undo, before)
+            job.state(Mirrors).refresh(to_undo)
             microbatches.needed[adapter.model] = more = min(2 * count, most)
             job.notice(f"{script_place()}: out of memory, so each batch now runs in {more} pieces")
         logs = self._traced(Batch(collected))

@@ -159,10 +159,11 @@ class Claim:
             for name, header in self._stored().items()
             if header["finished"] and marks.isdisjoint((name, name + ledger.DONE_SUFFIX))
         ]
-        for name in finished:
-            is_own = (owner := self._owners().get(name)) and owner.log.header.job == job
-            if is_own and self._course(job) is not Course.REPEATS and not self._changes_since(name):
-                self._mark(name)
+        own = [name for name in finished if (owner := self._owners().get(name)) and owner.log.header.job == job]
+        if own and self._course(job) is not Course.REPEATS:
+            for name in own:
+                if not self._changes_since(name):
+                    self._mark(name)
 
     def _resume(self, found: Saved) -> Outcome:
         path, earlier, headers = self.folder / found.name, found.earlier, self._history.headers

@@ -44,7 +44,7 @@ def run_as_parent(
     """`versions` are those of the job's Python, or None if that is not known before it starts."""
     spec, plan, first = loaded.spec, grant.plan, handoffs[0]
     rank = plan.cluster.rank if plan.cluster else 0
-    if spec.report.dir:  # Most jobs come this way, and should not wait for imports that they don't need.
+    if spec.report.dir:  # A job without a report should not wait for these imports.
         from tflaunch.report.comparison.baseline import conclude, read_baseline
         from tflaunch.report.recorder import Recorder
 
@@ -98,7 +98,7 @@ def run_as_parent(
         signals = SignalRelay(lambda: checkpoints.mark_stopping(run.number) if checkpoints else None)
         saving = Saving(functools.partial(checkpoints.trainers, run.number), spec.deploy.grace) if checkpoints else None
         told = Path(progress or os.devnull)
-        limits = TimeLimits(spec.timeout, told, spec.deploy.grace) if spec.timeout.total or spec.timeout.stall else None
+        limits = TimeLimits(spec.timeout, told, spec.deploy.grace) if spec.timeout.is_set else None
         deaths = Deaths(told, in_container=bool(containers))
         supervisor = Supervisor(command, environments, peers, signals, saving, limits)
         if recorder:
