@@ -130,3 +130,38 @@ def test_a_stopped_trial_resumes_and_its_record_has_the_whole_curve(cpu, spec):
     assert 'class="resume"' in (cpu.dir / "sweeps/t/trial-0/report.html").read_text()
     assert list((cpu.dir / "ck").iterdir()) == []
     assert "1 skipped" in cpu.tflaunch(*command, check=True).stderr
+
+
+STOPPED_EARLY = """
+import json, os, sys
+import numpy as np
+from tensorflow import keras
+
+x = np.ones((8, 1), "float32")
+model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+model.compile(keras.optimizers.SGD(0.05), "mse")
+stopping = keras.callbacks.EarlyStopping(patience=2, restore_best_weights=sys.argv[1] == "yes")
+model.fit(x, x, epochs=20, validation_data=(x, x / 2), callbacks=[stopping], verbose=0)
+with open(sys.argv[1], "w") as file:
+    json.dump(model.evaluate(x, x / 2, verbose=0), file)
+sys.exit(os.path.exists("fail-" + sys.argv[1]))
+"""
+
+
+@pytest.mark.versions
+def test_a_fits_final_metrics_are_those_of_the_weights_that_it_ends_with(cpu):
+    cpu.write("t.py", STOPPED_EARLY)
+    python = ["--python", cpu.python] if cpu.python else []
+    command = "sweep", *python, "--set=checkpoint.dir=ck", "--over=restore=yes,no", "--json", "t.py", "{restore}"
+    failing = cpu.write("fail-yes", "")
+    trained = json.loads(cpu.tflaunch(*command).stdout)
+    failing.unlink()
+    from_checkpoint = json.loads(cpu.tflaunch(*command, check=True).stdout)
+    for results in (trained, from_checkpoint):
+        assert [each["epoch"] for each in results] == [3, 5]
+        for each in results:
+            measured = json.loads((cpu.dir / each["values"]["restore"]).read_text())
+            assert each["metrics"]["val_loss"] == pytest.approx(measured)
+    compared = cpu.tflaunch("compare", "sweeps/t/trial-0", "sweeps/t/trial-1")
+    assert compared.returncode == 65
+    assert "val_loss went from" in compared.stderr

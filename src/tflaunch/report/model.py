@@ -75,6 +75,8 @@ class FitRecord(Struct, frozen=True, kw_only=True):
     steady_steps: int = 0
     # The most that TensorFlow had used of any one GPU by the fit's end.
     peak_mib: float | None = None
+    # The epoch whose weights EarlyStopping put back at the end.
+    restored_epoch: int | None = None
 
     @property
     def known_speeds(self) -> tuple[float, ...]:
@@ -83,8 +85,13 @@ class FitRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def final_metrics(self) -> Metrics:
-        """With validation_freq, some are from an earlier epoch than the last."""
-        return {name: value for epoch in self.epochs for name, value in epoch.metrics.items()}
+        """Those of the weights that it ended with. With validation_freq, some are from an earlier epoch."""
+        until = self.final_epoch or 0
+        return {name: value for each in self.epochs if each.epoch <= until for name, value in each.metrics.items()}
+
+    @property
+    def final_epoch(self) -> int | None:
+        return self.restored_epoch or self.last_epoch
 
     @property
     def last_epoch(self) -> int | None:
@@ -149,7 +156,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     gpus: tuple[GpuRecord, ...] = ()
     trial: Trial | None = None
     fits: tuple[FitRecord, ...] = ()
-    # Of the last epoch that any fit finished.
+    # Of the last epoch that any fit finished, or of the one whose weights it then restored.
     metrics: Metrics = {}
     # Where a loss first was not finite.
     diverged: str | None = None

@@ -91,7 +91,7 @@ def _fit(fit: FitRecord, old: FitRecord | None, count: int, total: int) -> str:
     if speeds := _speeds(fit):
         before = [Curve("baseline", "c2 baseline", _speeds(old))] if old else []
         charts.append(figure("Steps a second by epoch", [*before, Curve("", "c2", speeds)], marks, from_zero=True))
-    final = {f"Final {name}": number(value) for epoch in fit.epochs[-1:] for name, value in epoch.metrics.items()}
+    final = {f"Final {name}": number(value) for name, value in fit.final_metrics.items()}
     return f"""<section class="fit">
 <h2>{f"Fit {count} of {total}" if total > 1 else "Fit"} <small>{escape(fit.model)} {escape(fit.test or "")}</small></h2>
 {_figures(fit_figures(fit) | final)}

@@ -35,6 +35,7 @@ class _End(Struct, frozen=True):
     speeds: tuple[float, ...]
     steady_steps: int
     peak_mib: float | None
+    restored_epoch: int | None = None
 
 
 class _Event(Struct, frozen=True):
@@ -99,7 +100,8 @@ def _fit_from(events: Sequence[_Event], earlier: Sequence[FitRecord]) -> FitReco
             fit = replace(fit, epochs=restored, resumes=(*resumes, event.resume))
     epochs = [*fit.epochs, *(event.epoch for event in events if event.epoch)]
     stride = max(1, math.ceil(len(epochs) / MAX_EPOCHS))
-    return replace(fit, epochs=tuple(epochs[::-stride][::-1]))
+    numbers = {fit.restored_epoch, *(each.epoch for each in epochs[::-stride])}
+    return replace(fit, epochs=tuple(each for each in epochs if each.epoch in numbers))
 
 
 def _agrees(fit: FitRecord, restored: Sequence[Epoch]) -> bool:

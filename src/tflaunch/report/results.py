@@ -28,7 +28,7 @@ class Result(Struct, frozen=True, kw_only=True):
     state: State = "not started"
     status: int | None = None
     seconds: float = 0.0
-    # How far its last fit got, and the metrics of the last epoch that it finished.
+    # How far its last fit got, or the epoch whose weights that restored; and that epoch's metrics.
     epoch: int | None = None
     metrics: Metrics = {}
     outdated: bool = False

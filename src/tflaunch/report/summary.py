@@ -80,6 +80,8 @@ def fit_figures(fit: FitRecord) -> dict[str, str]:
         "Steps a second": f"{statistics.median(speeds):.4g}" if speeds else "unknown",
         "Waiting for input": "unknown" if fit.input_wait is None else f"{fit.input_wait:.0%} of the time",
     }
+    if fit.restored_epoch:
+        figures["Weights restored from"] = f"epoch {fit.restored_epoch}"
     stops = [
         f"at step {each.steps} of epoch {each.epochs + 1}" if each.steps else f"after epoch {each.epochs}"
         for each in fit.resumes

@@ -86,7 +86,7 @@ class Trials:
             state = "stopped"
         else:
             state = "failed" if code else "succeeded"
-        epochs = [epoch.epoch for fit in record.fits for epoch in fit.epochs] if record else []
+        epochs = [fit.final_epoch for fit in record.fits if fit.epochs] if record else []
         return Result(
             trial=number,
             values=self._sweep.trial(number).values,
@@ -95,4 +95,5 @@ class Trials:
             seconds=record.seconds if record else 0.0,
             epoch=epochs[-1] if epochs else None,
             metrics=record.metrics if record else {},
+            diverged=bool(record and record.diverged),
         )

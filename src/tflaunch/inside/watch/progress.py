@@ -60,6 +60,7 @@ class _Fit:
         histories = [weakref.ref(each) for each in callbacks.callbacks if isinstance(each, history_class)]
         self._history: Callable[[], Any] = histories[0] if histories else lambda: None
         self._metrics: dict[str, float | None] = {}
+        self._metrics_by_epoch: dict[int, dict[str, float | None]] = {}
         self._has_begun = False
         self._step_began: float | None = None
         self._next_loss_at = 0.0
@@ -104,17 +105,22 @@ class _Fit:
             self._pace.add(self._readings[0].step + 1, self._readings[0].seconds - self._step_began)
         # The script's callbacks add to a copy of the logs, which History gets last.
         added = {name: each[-1] for name, each in self.history().items() if len(each) > lengths_before.get(name, 0)}
-        self._metrics = _numbers({**(logs or {}), **added})
+        self._metrics = self._metrics_by_epoch[self._epoch] = _numbers({**(logs or {}), **added})
         _append(
             self._folder, self.id, epoch={"epoch": self._epoch, "metrics": self._metrics, **speed_of(self._readings)}
         )
         self._write_latest(self._metrics)
 
-    def end(self) -> None:
+    def end(self, callbacks: Any) -> None:
         if not self._has_begun:
             self._note_restored(None)
         peaks = [round(held.peak / memory.MIB, 1) for held in memory.held().values()]
-        _append(self._folder, self.id, end={**self._pace.summary(), "peak_mib": max(peaks, default=None)})
+        kept = _restored_epoch(callbacks)
+        ending = {**self._pace.summary(), "peak_mib": max(peaks, default=None), "restored_epoch": kept}
+        _append(self._folder, self.id, end=ending)
+        if kept:
+            self._epoch, self._metrics = kept, self._metrics_by_epoch[kept]
+            self._write_latest(self._metrics)
 
     def _note_restored(self, step: int | None) -> None:
         """What History holds before the first step came from a checkpoint. `step` is None if no step was left."""
@@ -127,10 +133,9 @@ class _Fit:
         whole = (
             {name: values for name, values in history.history.items() if len(values) == len(epochs)} if epochs else {}
         )
-        restored = [
-            {"epoch": int(epoch) + 1, "metrics": _numbers({name: values[index] for name, values in whole.items()})}
-            for index, epoch in enumerate(epochs)
-        ]
+        for index, epoch in enumerate(epochs):
+            self._metrics_by_epoch[int(epoch) + 1] = _numbers({name: values[index] for name, values in whole.items()})
+        restored = [{"epoch": epoch, "metrics": metrics} for epoch, metrics in self._metrics_by_epoch.items()]
         done = int(epochs[-1]) + 1 if step is None else self._epoch - 1
         resume = {"epochs": done, "steps": step or 0, "steps_per_epoch": int(self._params.get("steps") or 0) or None}
         _append(self._folder, self.id, restored=restored, resume=resume)
@@ -158,6 +163,16 @@ class _Fit:
         # Written over the old line, as replacing a file makes some file systems wait for the disk.
         with open(os.open(os.path.join(self._folder, LATEST), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
             file.write(f"{line}\n")
+
+
+def _restored_epoch(callbacks: Any) -> int | None:
+    """The epoch whose weights EarlyStopping has put back. Releases differ in when it does, so the weights are asked."""
+    for each in callbacks.callbacks:
+        if getattr(each, "restore_best_weights", False) and getattr(each, "best_weights", None):
+            pairs = zip(each.best_weights, callbacks.model.get_weights())
+            if hasattr(each, "best_epoch") and all(sys.modules["numpy"].array_equal(*pair) for pair in pairs):
+                return int(each.best_epoch) + 1
+    return None
 
 
 def about_slow_input(seconds: float, fetches: int, waited_s: float) -> str | None:
@@ -223,7 +238,7 @@ def _after(tell: Callable[..., None]) -> Callable[..., object]:
         returned = deliver(callbacks, *arguments)
         with _never_failing():
             if fit := job.state(_Fits).by_callbacks.get(callbacks):
-                tell(fit, *arguments)
+                tell(fit, callbacks, *arguments)
         return returned
 
     return handler
@@ -301,6 +316,6 @@ def of_every_fit(package: str) -> Feature:
     """Apply this after the checkpoints' patches, so that it also sees a fit that an earlier run has finished."""
     return _feature(
         Patch(event(package, "train", "begin"), functools.partial(_begin, package)),
-        Patch(event(package, "epoch", "begin"), _after(lambda fit, epoch, _: fit.begin_epoch(epoch))),
-        Patch(event(package, "train", "end"), _after(lambda fit, _: fit.end())),
+        Patch(event(package, "epoch", "begin"), _after(lambda fit, _, epoch, __: fit.begin_epoch(epoch))),
+        Patch(event(package, "train", "end"), _after(lambda fit, callbacks, _: fit.end(callbacks))),
     )

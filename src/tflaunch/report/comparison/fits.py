@@ -21,21 +21,23 @@ class Pair(NamedTuple):
 
 def paired(old: RunRecord, new: RunRecord) -> list[Pair]:
     """The fits of one test and one model's name go together, in their order."""
-    # 0.2.0 named no tests, and kept only the last fits.
+    # 0.2.0 named no tests and no restored epoch, and kept only the last fits.
     of_0_2 = [each for each in (old, new) if each.versions.get("tflaunch", "").startswith("0.2.")]
     first = -FITS_KEPT_BY_0_2 if any(len(each.fits) == FITS_KEPT_BY_0_2 for each in of_0_2) else 0
-    olds, news = (_by_title(each.fits[first:], without_tests=bool(of_0_2)) for each in (old, new))
+    olds, news = (_by_title(each.fits[first:], as_in_0_2=bool(of_0_2)) for each in (old, new))
     olds |= {title: _named_alike(fit, news[title]) for title, fit in olds.items() if title in news}
     return [Pair(title, olds.get(title), news.get(title)) for title in olds | news]
 
 
-def _by_title(fits: tuple[FitRecord, ...], without_tests: bool) -> dict[str, FitRecord]:
+def _by_title(fits: tuple[FitRecord, ...], as_in_0_2: bool) -> dict[str, FitRecord]:
     seen: Counter[str] = Counter()
     titled = {}
     for fit in fits:
-        title = (_unnumbered(fit.model) or "fit") + (f" in {fit.test}" if fit.test and not without_tests else "")
+        title = (_unnumbered(fit.model) or "fit") + (f" in {fit.test}" if fit.test and not as_in_0_2 else "")
         seen[title] += 1
-        titled[title + (f", fit {seen[title]}" if seen[title] > 1 else "")] = fit
+        titled[title + (f", fit {seen[title]}" if seen[title] > 1 else "")] = (
+            replace(fit, restored_epoch=None) if as_in_0_2 else fit
+        )
     return titled
 
 
