@@ -24,6 +24,7 @@ def draw(name, *more):
     layer = keras.layers.Dense(1)
     layer.build((1, 1))
     drawn = [random.random(), np.random.rand(), float(tf.random.uniform(())), layer.get_weights()[0].item()]
+    drawn.append(np.random.default_rng().random())
     if hasattr(keras, "random"):
         drawn.append(float(keras.random.uniform(())))
     with open("draws", "a") as draws:

@@ -10,7 +10,7 @@ import pytest
 from tflaunch.plan.cluster import cluster_of
 
 SHUFFLED_FIT = """
-import json, multiprocessing, os, sys
+import json, multiprocessing, os, random, sys
 import keras, numpy as np, tensorflow as tf, tflaunch
 
 def child():
@@ -23,9 +23,9 @@ class Witness(keras.layers.Layer):
 
 if __name__ == "__main__":
     seen = []
-    x = np.random.permutation(50).astype("float32")[:, None]
+    x = np.random.default_rng().permutation(np.random.permutation(50)).astype("float32")[:, None]
     # No seed, and nothing that a seed could reach.
-    start = keras.initializers.Constant(np.random.default_rng().normal())
+    start = keras.initializers.Constant(random.SystemRandom().random())
     model = keras.Sequential([keras.Input((1,)), Witness(), keras.layers.Dense(1, kernel_initializer=start)])
     model.compile("adam", "mse")
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: seen.append([]))]
@@ -320,6 +320,21 @@ def test_workers_with_two_devices_each_make_four_replicas(cpu):
     assert "fit runs on 4 replicas" in finished.stderr
 
 
+MIXES_ROWS_LATER = """
+class Late(keras.layers.Layer):
+    def build(self, shape):
+        self.steps = self.add_weight(shape=(), initializer="zeros", trainable=False)
+    def call(self, rows):
+        is_on = tf.cast(self.steps >= 16, rows.dtype)
+        self.steps.assign_add(1.0)
+        return rows - is_on * tf.reduce_mean(rows, axis=0)
+model.add(Late())
+model.compile("sgd", "mse")
+rows = tf.random.stateless_normal((160, 1), (0, 0))
+model.fit(rows, rows, batch_size=8, verbose=0)
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("training", "said"),
@@ -327,6 +342,7 @@ def test_workers_with_two_devices_each_make_four_replicas(cpu):
         ("with tf.GradientTape() as t: loss = model(rows)\nt.gradient(loss, model.trainable_weights)", "no strategy"),
         ("model.compile('sgd', 'mse', run_eagerly=True); model.fit(rows, rows)", "runs eagerly"),
         ("model.compile('sgd', 'mse'); model.fit(rows, rows, batch_size=2 + tflaunch.is_chief())", "different input"),
+        pytest.param(MIXES_ROWS_LATER, "after 16 steps", id="later"),
     ],
 )
 def test_training_that_cannot_be_shared_is_an_error_in_a_cluster(cpu, training, said):

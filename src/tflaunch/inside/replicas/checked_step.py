@@ -202,7 +202,7 @@ class CheckedStep:
         if verdict.difference:
             self._end_checks()
             cause = f"after {self._steps} steps, {verdict.difference} {group.where} differs from {group.whose}"
-            if group.in_pieces or not (group.spans_workers or (job.plan.strategy_named and self._within_fit)):
+            if group.in_pieces or not (job.plan.strategy_named and self._within_fit):
                 raise StaysOnOneDevice(Obstacle(f"{cause}, and earlier steps may have differed too", NAME_THE_STRATEGY))
             job.notice(f"warning: {script_place()}: {cause}; continuing on the replicas")
             return

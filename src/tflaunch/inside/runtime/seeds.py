@@ -52,17 +52,17 @@ def install(job: Job) -> None:
     fixed.value = plan.seed or 0 if plan.seed is not None or plan.deterministic else None
     shared.in_use = fixed.value is None and plan.shared_seed is not None
     shared.value = job.state(Process).seed_from(plan.shared_seed or 0)
-    if plan.checkpoint_dir and plan.shared_seed is not None and not plan.peers:
-        job.imports.after("numpy.random", _seed_new_generators, shared)
-    for name in GENERATORS if fixed.value is not None or shared.in_use else ():
-        job.imports.after(name, _seed, job)
+    if fixed.value is not None or shared.in_use:
+        job.imports.after("numpy.random", _seed_new_generators, job)
+        for name in GENERATORS:
+            job.imports.after(name, _seed, job)
 
 
 def start_over(job: Job, seed: int) -> None:
     """Put every generator as it would be in a new process with this `runtime.seed`."""
     from tflaunch.inside.compat import keras2, keras3
 
-    job.state(FixedSeed).value = seed
+    job.state(FixedSeed).value, job.state(SharedSeed).unseeded_generators = seed, 0
     for name in filter(sys.modules.get, GENERATORS):
         sys.modules[name].seed(seed)
     if "tensorflow" in sys.modules:
@@ -74,17 +74,19 @@ def start_over(job: Job, seed: int) -> None:
             keras3.forget_global_seeds()
 
 
-def _seed_new_generators(shared: SharedSeed, numpy_random: ModuleType) -> None:
+def _seed_new_generators(job: Job, numpy_random: ModuleType) -> None:
     """Such as `default_rng()`, or that of Optuna's sampler. In a fork they stay the system's."""
     import random
 
     from_system, pid = numpy_random.bit_generator.randbits, os.getpid()
+    fixed, shared = job.state(FixedSeed), job.state(SharedSeed)
 
     def random_bits(count: int) -> int:
-        if os.getpid() != pid:
+        seed = shared.value if shared.in_use else fixed.value
+        if seed is None or os.getpid() != pid:
             return int(from_system(count))
         shared.unseeded_generators += 1
-        return random.Random(f"{shared.value} {shared.unseeded_generators}").getrandbits(count)
+        return random.Random(f"{seed} {shared.unseeded_generators}").getrandbits(count)
 
     numpy_random.bit_generator.randbits = random_bits
 
