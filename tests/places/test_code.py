@@ -26,17 +26,25 @@ def test_without_an_ignore_file_all_but_hidden_files_are_sent(cpu):
 
 
 def test_an_ignore_file_decides_the_rest_also_for_odd_names(cpu):
-    (cpu.dir / ".dockerignore").write_bytes(b"\xef\xbb\xbf**/*.pem\r\ndata\r\n!data/labels.txt\r\n!.env\r\n")
-    names = ["a\nb/key.pem", "a\nb/two words.py", "data/rows.csv", "data/labels.txt", ".config"]
-    assert sent(cpu, *names, *ALWAYS_AT_HOME) == {"a\nb/two words.py", "data/labels.txt", ".config"}
+    (cpu.dir / ".dockerignore").write_bytes(b"\xef\xbb\xbf**/*.pem\r\ndata\r\n!data/labels.txt\r\n!.env\r\n!.flags\r\n")
+    names = ["a\nb/key.pem", "a\nb/two words.py", "data/rows.csv", "data/labels.txt", ".flags", ".netrc", "b/.ssh/key"]
+    assert sent(cpu, *names, *ALWAYS_AT_HOME) == {"a\nb/two words.py", "data/labels.txt", ".flags"}
 
 
 def test_what_the_users_own_ignore_file_leaves_out_stays_at_home_after_init(cpu):
-    cpu.write(".dockerignore", "secrets.yaml")
+    cpu.write(".dockerignore", "private.yaml")
     cpu.write("train.py", "print()")
     assert cpu.tflaunch("init").returncode == 0
-    files = sent(cpu, "secrets.yaml", "settings.yaml", "rows.csv")
-    assert files & {"secrets.yaml", "settings.yaml", "rows.csv"} == {"settings.yaml"}
+    files = sent(cpu, "private.yaml", "settings.yaml", "rows.csv")
+    assert files & {"private.yaml", "settings.yaml", "rows.csv"} == {"settings.yaml"}
+
+
+def test_the_ignore_file_of_init_keeps_out_logins_that_are_added_later(cpu):
+    cpu.write("train.py", "print()")
+    assert cpu.tflaunch("init").returncode == 0
+    logins = {"secrets.yaml", "conf/db-credentials.toml", "id_rsa", "conf/kubeconfig"}
+    code = {"conf/model.yaml", "secret_sharing/split.py", "read_credentials.py"}
+    assert sent(cpu, *logins, *code) & (logins | code) == code
 
 
 def test_an_archive_has_links_as_links_and_each_files_own_bytes_and_time(cpu):

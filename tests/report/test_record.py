@@ -198,13 +198,14 @@ def test_secrets_stay_out_of_every_file(cpu):
         "devices.yaml",
         """
         env: {WANDB_API_KEY: secret-1, DATABASE: "postgres://ann:secret-2@db/runs", LEARNING_RATE: 0.01}
-        deploy: {compose: {patch: {x: secret-3}}}
+        deploy: {compose: {patch: {x: secret-3}}, secrets: [TF_LOGIN]}
         """,
     )
     env = {
         "HF_TOKEN": "secret-4",
         "TF_HUB_password": "secret-5",
         "TF_VAR_database": "secret-8",
+        "TF_LOGIN": "secret-9",
         "UNRELATED": "secret-6",
         "GITHUB_STEP_SUMMARY": "out/md",
     }

@@ -21,7 +21,9 @@ MOST_BYTES = 500_000_000
 # Once the limit is passed, the search for the largest files goes on this long.
 SEARCH_S = 1.0
 NEVER = f"**/.env\n**/.env.*\n**/.git\n**/__pycache__\nsweeps/*/trial-[0-9]*\n{VENDORED}"
-WITHOUT_AN_IGNORE_FILE = "**/.*\n**/node_modules\n**/*.~*~\noutputs"
+# Tools keep their logins in hidden files, which few ignore files list.
+HIDDEN = "**/.*"
+WITHOUT_AN_IGNORE_FILE = "**/node_modules\n**/*.~*~\noutputs"
 
 
 def ignore_files(image: ImageFiles) -> list[str]:
@@ -34,7 +36,9 @@ def rules_of(image: ImageFiles, own_folders: Iterable[str] = ()) -> list[IgnoreR
     rules = [IgnoreRules.read(image.folder / name) for name in ignore_files(image)]
     own = (f"/{escaped(os.path.relpath(image.folder / folder, image.folder))}" for folder in own_folders)
     inside = (line for line in own if not line.startswith("/.."))
-    return [*(rules or [IgnoreRules(WITHOUT_AN_IGNORE_FILE)]), IgnoreRules("\n".join([NEVER, *inside]))]
+    asked_for = (line for each in rules for line in each.hidden_exceptions)
+    always = IgnoreRules("\n".join([HIDDEN, *asked_for, NEVER, *inside]))
+    return [*(rules or [IgnoreRules(WITHOUT_AN_IGNORE_FILE)]), always]
 
 
 def files_to_send(folder: Path, rules: Sequence[IgnoreRules]) -> list[Path]:

@@ -163,7 +163,8 @@ class Recorder:
             self._conclude(replace(self._as_of(record, seconds), status=event, peak_host_memory_mib=self._peak_mib))
 
     def _describe(self) -> RunRecord:
-        spec, redact = self._loaded.spec, Redactor(self._environ)
+        spec = self._loaded.spec
+        redact = Redactor(self._environ, spec.deploy.secrets)
         chosen = {name: value for name, value in sorted(self._environ.items()) if RECORDED_VARIABLES.fullmatch(name)}
         # `deploy` plays no part in a run, and its patches may hold anything.
         document = {key: value for key, value in as_document(spec).items() if key != "deploy"}

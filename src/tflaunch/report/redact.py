@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from tflaunch.spec.deploy_kinds import Secret
 
 HIDDEN = "[hidden]"
 # Whole words or their ends, so that PGPASSWORD is secret and --tokenizer and --max-tokens are not.
@@ -30,8 +32,9 @@ MAX_CHARACTERS = 4096
 
 
 class Redactor:
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        secrets = {value for name, value in environ.items() if SECRET_NAME.search(name)}
+    def __init__(self, environ: Mapping[str, str], declared: Iterable[Secret] = ()) -> None:
+        names = {secret.env for secret in declared}
+        secrets = {value for name, value in environ.items() if name in names or SECRET_NAME.search(name)}
         self._known = sorted((value for value in secrets if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
 
     def text(self, text: str) -> str:

@@ -30,7 +30,7 @@ def record_refusal(loaded: LoadedSpec, command: list[str], error: TflaunchError)
 
 
 def _record(loaded: LoadedSpec, command: list[str], error: TflaunchError) -> RunRecord:
-    redact = Redactor({**os.environ, **loaded.spec.env})
+    redact = Redactor({**os.environ, **loaded.spec.env}, loaded.spec.deploy.secrets)
     return RunRecord(
         command=redact.command(command),
         status=error.status,

@@ -18,9 +18,11 @@ from tflaunch.scaffold.declared import ABOUT_THE_PROJECT, Declared
 from tflaunch.scaffold.ignore_rules import IgnoreRules, escaped, walk
 from tflaunch.scaffold.requirement_files import matching
 
-SCRIPTS_AND_SETTINGS = ("*.py", "*.sh", "*.yaml", "*.yml", "*.toml", "*.cfg", "*.ini", "config*.json")
-EXTENSION_CODE = ("*.c", "*.cc", "*.cpp", "*.h", "*.hpp", "*.pyx", "*.pxd")
-CODE = (*SCRIPTS_AND_SETTINGS, *EXTENSION_CODE)
+SETTINGS = ("*.yaml", "*.yml", "*.toml", "*.cfg", "*.ini", "config*.json")
+PROGRAMS = ("*.py", "*.sh", "*.c", "*.cc", "*.cpp", "*.h", "*.hpp", "*.pyx", "*.pxd")
+CODE = (*SETTINGS, *PROGRAMS)
+# These would pass for settings, or have no suffix to go by.
+LOGINS = ("*[Ss]ecret*.*", "*[Cc]redential*.*", "credentials", "*kubeconfig*", "id_rsa", "id_ecdsa", "id_ed25519")
 HEADING = "# Only code goes into the image. Add a `!PATTERN` line at the end for whatever else it needs."
 TOOLS = ("**/.*/**", "**/node_modules", "**/site-packages/**")
 USUAL_DATA = ("data", "datasets", "outputs")
@@ -35,7 +37,7 @@ MOST_NAMED = 12
 def ignore_file(folder: Path, needed: Iterable[Path]) -> str:
     names = sorted({*_not_code(folder, folder), *(name for name in USUAL_DATA if not (folder / name).exists())})
     named = [f"/{escaped(name)}" for name in names]
-    code = [f"!**/{pattern}" for pattern in CODE]
+    code = [*map("!**/{}".format, SETTINGS), *map("**/{}".format, LOGINS), *map("!**/{}".format, PROGRAMS)]
     let_in = [f"!{pattern}" for pattern in (*DEPENDENCY_FILES, *map(escaped, sorted(set(map(str, needed)))))]
     return "\n".join([HEADING, "**/*.*", *code, *TOOLS, *named, *let_in, "!.tflaunch/*", ""])
 

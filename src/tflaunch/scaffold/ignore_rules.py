@@ -39,6 +39,11 @@ class IgnoreRules:
     def read(cls, path: Path) -> IgnoreRules:
         return cls(path.read_text("utf-8-sig", errors="replace"))
 
+    @property
+    def hidden_exceptions(self) -> list[str]:
+        """Its `!` lines that name something hidden."""
+        return [f"!{rule.text}" for rule in self._last_first if rule.lets_in and "/." in f"/{rule.text}"]
+
     def lets_in(self, path: str) -> bool:
         return next((rule.lets_in for rule in self._last_first if rule.pattern.fullmatch(path)), True)
 
