@@ -104,9 +104,23 @@ def test_rendering_over_a_file_says_which_command_keeps_its_options(command):
     def render(*options):
         return command.render("gpus: 1", "compose", "-o", "compose.yaml", *options).stderr
 
-    options = ("--set", "deploy.image=mine:1", "--", "a b.py", "--set", "x")
-    kept = "tflaunch render compose -o compose.yaml --set deploy.image=mine:1 -- 'a b.py' --set x\n"
+    options = ("--set", "env.A=1", "--", "a b.py", "--set", "x")
+    kept = "tflaunch render compose -o compose.yaml --set env.A=1 -- 'a b.py' --set x\n"
     assert render(*options) == ""
     assert render("--check").endswith(kept)
-    assert render("--set", "deploy.name=other", "--", "b.py").endswith(kept)
-    assert render("--set", "deploy.name=third", "--gpus", "none", "--", "c.py") == ""
+    assert render("--set", "env.B=1", "--", "b.py").endswith(kept)
+    assert render("--set", "env.B=2", "--gpus", "none", "--", "c.py") == ""
+
+
+def test_a_file_and_its_override_keep_its_deploy_settings_until_they_are_replaced(command):
+    def service(spec, name, *options):
+        assert command.render(spec, "compose", "-o", name, *options).returncode == 0
+        return yaml.load(Path(name).read_text(), yaml.BaseLoader)["services"]["train"]
+
+    first = service("gpus: 1", "compose.yaml", "--set", "deploy.image=mine:1", "--set", "deploy.compose.code=.")
+    assert service("gpus: 1", "compose.yaml") == first
+    override = service("gpus: 1", "compose.override.yaml", "--gpus", "device=3")
+    assert override["image"] == "mine:1"
+    assert override["volumes"] == first["volumes"]
+    assert service("gpus: 1", "compose.yaml", "--set", "deploy.image=mine:2")["image"] == "mine:2"
+    assert service("{gpus: 1, deploy: {image: 'mine:3'}}", "compose.yaml")["image"] == "mine:3"

@@ -12,7 +12,7 @@ from tflaunch.protocol.errors import TflaunchError, UsageError
 from tflaunch.protocol.files import atomic_write
 from tflaunch.protocol.messages import say
 from tflaunch.protocol.project import find_project
-from tflaunch.render.header import fuller_command, is_same, rendered_files
+from tflaunch.render.header import deploy_settings, fuller_command, is_same, rendered_files
 from tflaunch.render.manifest import RENDERERS, render
 from tflaunch.spec.deploy_kinds import is_in_a_registry
 from tflaunch.spec.load import DEFAULT_NAME, SpecOptions, load_spec
@@ -123,6 +123,12 @@ def _render_one(target: str, options: SpecOptions, output: str, check: bool, fla
     if loaded.source and os.path.realpath(loaded.source) == os.path.realpath(path):
         raise UsageError(f"{output} is the spec itself", "give -o another name")
     streamed = _is_stream(output)
+    main_file = path.with_name(path.name.replace(".override.", "."))
+    settings = [] if streamed else deploy_settings(main_file, target) or deploy_settings(path, target)
+    # Without those that `init` has set, the job would run another image's code, or keep its results elsewhere.
+    if kept := [each for each in settings if each.partition("=")[0] not in loaded.places]:
+        options = replace(options, settings=(*kept, *options.settings))
+        loaded = load_spec(options, os.environ, script)
     text, notices = render(target, loaded, options, None if streamed else path, chosen)
     earlier = None if streamed else fuller_command(path, text)
     keep = f"to keep them, run this in the file's folder: {earlier}"
@@ -135,6 +141,8 @@ def _render_one(target: str, options: SpecOptions, output: str, check: bool, fla
         return
     if earlier:
         say(f"warning: {output} was rendered with options that this command lacks, and now loses them\n  fix: {keep}")
+    if kept:
+        say(f"{output} keeps {', '.join(kept)}; --set or the spec replaces each")
     for notice in notices:
         say(notice)
     if target == "k8s" and not is_in_a_registry(image := loaded.spec.deploy.image):

@@ -68,8 +68,18 @@ def fuller_command(path: Path, text: str) -> str | None:
     return None
 
 
+def deploy_settings(path: Path, target: str) -> list[str]:
+    """Each `--set deploy.…` that the file at `path` was rendered with, if that was for this target."""
+    words = command_of(path)
+    return [each for each in _settings(words) if each.startswith("deploy.")] if words[2:3] == [target] else []
+
+
+def _settings(words: list[str]) -> list[str]:
+    options = itertools.takewhile("--".__ne__, words)
+    return [word for before, word in itertools.pairwise(options) if before == "--set"]
+
+
 def _option_names(words: list[str]) -> set[str]:
     """A --set is known by its key, and the job's command by `--`."""
     options = words[: words.index("--") + 1] if "--" in words else words
-    keys = {word.partition("=")[0] for before, word in itertools.pairwise(options) if before == "--set"}
-    return keys | {word for word in options if word.startswith("--")}
+    return {each.partition("=")[0] for each in _settings(words)} | {word for word in options if word.startswith("--")}
