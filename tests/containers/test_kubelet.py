@@ -48,6 +48,8 @@ import json, os, sys
 print("JOB", json.dumps([sys.argv[1:], os.environ["NVIDIA_VISIBLE_DEVICES"]]))
 with open("outputs/model.txt", "w") as model:
     model.write("trained")
+with open("history.csv", "w") as history:
+    history.write("beside the code")
 """,
     "serve.py": """
 import http.server as s
@@ -146,6 +148,9 @@ def test_the_job_of_init_keeps_its_results(node, cpu):
     assert node.finished_job()["ended"] == "Complete"
     assert node.get("pods")[0]["status"]["qosClass"] == "Burstable"
     assert (cpu.root / "volume/model.txt").read_text() == "trained"
+    [copy] = (cpu.root / "volume").glob("*/*")
+    assert copy.name == "history.csv"
+    assert copy.read_text() == "beside the code"
 
 
 def test_a_pod_gets_its_gpu_its_limit_and_awkward_text_as_any_user(node, apply, cpu):

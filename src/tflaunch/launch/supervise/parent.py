@@ -15,6 +15,7 @@ from tflaunch.host.processes import shell_status
 from tflaunch.jobs import own
 from tflaunch.launch.acquire import Grant
 from tflaunch.launch.environment import worker_variables
+from tflaunch.launch.pod_files import PodFiles, mount_points
 from tflaunch.launch.supervise.deaths import Deaths
 from tflaunch.launch.supervise.meeting import meet, new_run, with_rank, with_seed
 from tflaunch.launch.supervise.signals import SignalRelay, take_default_action
@@ -22,10 +23,11 @@ from tflaunch.launch.supervise.supervisor import Saving, Supervisor
 from tflaunch.launch.supervise.time_limits import TimeLimits
 from tflaunch.launch.target import Target
 from tflaunch.plan.cluster import Cluster, cluster_of
-from tflaunch.protocol.errors import TflaunchError
+from tflaunch.protocol.errors import KUBERNETES_JOB_VARIABLE, TflaunchError
 from tflaunch.protocol.files import expand_path
-from tflaunch.protocol.handoff import Handoff
+from tflaunch.protocol.handoff import Handoff, read_handoff
 from tflaunch.protocol.messages import debug, report_error
+from tflaunch.protocol.project import APP
 from tflaunch.spec.load import LoadedSpec
 
 # From the workers' environments to the command and environments of the processes that stand for their containers.
@@ -100,6 +102,8 @@ def run_as_parent(
         told = Path(progress or os.devnull)
         limits = TimeLimits(spec.timeout, told, spec.deploy.grace) if spec.timeout.is_set else None
         deaths = Deaths(told, in_container=bool(containers))
+        is_pods_job = os.environ.get(KUBERNETES_JOB_VARIABLE) and not read_handoff(os.environ)
+        pod_files = PodFiles(Path(APP), mount_points()) if is_pods_job and os.getcwd() == APP else None
         supervisor = Supervisor(command, environments, peers, signals, saving, limits)
         if recorder:
             recorder.start()
@@ -112,6 +116,8 @@ def run_as_parent(
         finished = code == 0 and not signals.told_or_warned
         if recorder:
             recorder.finish(shell_status(code), job_is_child=not containers, has_succeeded=finished)
+        if pod_files and not signals.told_to_end:
+            pod_files.keep(os.uname().nodename)
         debug(f"the job {'has finished' if finished else 'was stopped or has failed'}, status {shell_status(code)}")
         if checkpoints and rank == 0 and finished:
             debug(f"removing this run's checkpoints from {folder}")
