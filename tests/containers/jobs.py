@@ -2,7 +2,10 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
+import pytest
 import yaml
 
 from tests import simulator
@@ -38,6 +41,14 @@ limits = [d.memory_limit for p in tf.config.get_visible_devices("GPU")
           for d in tf.config.get_logical_device_configuration(p) or []]
 print("PROBE", json.dumps({"gpus": len(gpus), "granted": granted.value, "limits": limits}))
 """
+
+
+def add_pytest(folder):
+    """For an image that lacks it. In the working folder, `-m pytest` finds it."""
+    site = Path(pytest.__file__).parent.parent
+    for package in ("pytest", "_pytest", "pluggy", "iniconfig", "pygments", "xdist", "execnet"):
+        shutil.copytree(site / package, folder / package)
+    shutil.copy(site / "py.py", folder)
 
 
 def printed(mark, output):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.containers.engine import BASE
-from tests.containers.jobs import AWKWARD, AWKWARD_ENV, awkward_spec, printed
+from tests.containers.jobs import AWKWARD, AWKWARD_ENV, add_pytest, awkward_spec, printed
 from tests.containers.stand_ins import CUDA_FOLDER, PREFIX, derive, with_tensorflow
 from tests.support import wait_until
 
@@ -127,6 +127,27 @@ def test_expect_compares_the_images_versions(host, python38, keras3):
     other = run(host, keras3, "--expect", "report/run.json", "-m", "platform")
     assert other.returncode == 69, other.stderr
     assert "tensorflow: expected 2.13.1, found 2.22.0" in other.stderr
+
+
+def test_pytest_has_the_plugin_in_an_image_without_tflaunch(host, keras3):
+    tests = """
+        import os, pytest
+
+        @pytest.mark.parametrize("number", range(2))
+        def test_one(number):
+            assert os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-") == 1
+
+        @pytest.mark.gpus(2)
+        def test_two():
+            assert os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-") == 2
+    """
+    host.write("test_gpus.py", tests)
+    add_pytest(host.dir)
+    options = "-pxdist.plugin", "-nauto", "--strict-markers", "test_gpus.py"
+    done = run(host, keras3, "--gpus", "0,2", "-m", "pytest", *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 workers" in done.stdout
+    assert "3 passed" in done.stdout
 
 
 @pytest.mark.full

@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 import yaml
@@ -11,7 +10,7 @@ import yaml
 from tests.containers.conftest import need
 from tests.containers.engine import run
 from tests.containers.guides import GUIDE_IMAGE, Guide
-from tests.containers.jobs import AWKWARD, AWKWARD_ENV, ECHO, GPU_IMAGE, SHARED, awkward_spec, printed
+from tests.containers.jobs import AWKWARD, AWKWARD_ENV, ECHO, GPU_IMAGE, SHARED, add_pytest, awkward_spec, printed
 from tests.support import ROOT
 
 RUNNER = "1001:121"
@@ -122,10 +121,8 @@ def test_a_first_run_becomes_the_baseline_and_a_slow_a_diverging_and_a_broken_co
         done, kept = on_github(box, workflow)
         return done, json.loads((kept / "run.json").read_text())["status"]
 
-    # The image has no pytest. On the simulated driver, no kernel would compute.
-    for package in ("pytest", "_pytest", "pluggy", "iniconfig"):
-        shutil.copytree(Path(pytest.__file__).parent.with_name(package), box.dir / package)
-    shutil.copy(Path(pytest.__file__).parent.with_name("py.py"), box.dir)
+    add_pytest(box.dir)
+    # On the simulated driver, no kernel would compute.
     spec = {"gpus": "none", "report": {"baseline": "baseline.json", "tolerance": {"speed": "80%"}}}
     workflow = box.render(spec, "github", "--", "-m", "pytest", "-q", "test_training.py")
 
