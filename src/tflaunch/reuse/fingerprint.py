@@ -32,7 +32,7 @@ _DESCRIBED = {
 _GIVEN = {"python": "the Python environment", "PYTHONPATH": "PYTHONPATH"}
 
 _OWN_NAME = re.compile(
-    r"\.?fit-\d+\.ckpt.*|run-\d+-\d+\.fingerprint|\.run-\d+|set-aside(-\w+)?|seed\.\d+.*|sweep-\w{8}|(trial|worker)-\d+"
+    r"\.?fit-\d+\.ckpt.*|run-\d+-\d+\.fingerprint|\.run-\d+|\.writers|set-aside(-\w+)?|seed\.\d+.*|sweep-\w{8}|(trial|worker)-\d+"
     r"|\.?(run\.json|report\.html|sweep\.(json|html)|results\.(csv|json)).*"
 )
 

@@ -28,7 +28,7 @@ class Earlier(NamedTuple):
     is_finished: bool = False
     # False for a fit whose key and data say all there is to it.
     rests_on_code: bool = True
-    # It read input that cannot be looked into.
+    # It read input that cannot be looked into. After a scheduler's restart that is no cause, or a job might never end.
     is_opaque: bool = False
     # What it changed, and could not save.
     unsaved: Sequence[str] = ()

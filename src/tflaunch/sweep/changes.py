@@ -31,7 +31,7 @@ class Trials:
         return self.present.changes(self._inputs_of(trial))
 
     def is_opaque(self, trial: int) -> bool:
-        return any(kind == fingerprint.OPAQUE for kind, _, _ in self._entries[trial])
+        return not self._header.is_restart and any(kind == fingerprint.OPAQUE for kind, _, _ in self._entries[trial])
 
     def rewrite_fingerprint(self, trial: int, folder: Path) -> None:
         """From now on, compare with the job as it is."""

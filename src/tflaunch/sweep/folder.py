@@ -21,6 +21,7 @@ from tflaunch.report.results import Result
 from tflaunch.reuse.fingerprint import GIVEN, Change, Entry, Log
 from tflaunch.reuse.ledger import CHECKPOINTS
 from tflaunch.reuse.rule import Action, Earlier, decide
+from tflaunch.reuse.shared_files import KEPT_FILES, Writers
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.spec.section import as_document
 from tflaunch.spec.sweep import Trial
@@ -28,7 +29,7 @@ from tflaunch.sweep.changes import FINGERPRINT, Trials
 from tflaunch.sweep.identity import INPUTS_OF_1, Identity, entries_of_1, read_identity
 
 LOG, RESULT, IDENTITY, SET_ASIDE = "log", "result.json", "sweep.json", "set-aside"
-TRIAL_FILES = (RESULT, LOG, FINGERPRINT, INPUTS_OF_1, "run.json", "report.html")
+TRIAL_FILES = (RESULT, LOG, FINGERPRINT, INPUTS_OF_1, "run.json", "report.html", KEPT_FILES)
 RESULTS_JSON, RESULTS_CSV, PAGE = "results.json", "results.csv", "sweep.html"
 START_AGAIN = (
     "repeat the command with one of these, before the script's name\n    --fresh       sets those results aside, and "
@@ -80,6 +81,7 @@ class SweepFolder:
         elif found := self._files_it_would_replace():
             raise SpecError(f"{os.path.relpath(self.path)} has {listed(found)}, which no sweep wrote", START_AGAIN)
         write_json(self.path / IDENTITY, self.identity)
+        Writers.start(self.path, self.header, goes_on=any(each.state != "not started" for each in self.results))
 
     def save(self, result: Result) -> None:
         self.results[result.trial] = result
@@ -213,6 +215,8 @@ class SweepFolder:
 
     def _move_trial(self, folder: Path, to: Path | None) -> None:
         """Only tflaunch's own files. With nowhere to go, they are deleted."""
+        if not to:
+            shutil.rmtree(folder / KEPT_FILES, ignore_errors=True)
         for name in TRIAL_FILES:
             _move(folder / name, to) if to else (folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):

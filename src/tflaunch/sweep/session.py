@@ -17,6 +17,7 @@ from tflaunch.launch.target import Target
 from tflaunch.protocol.errors import TflaunchError
 from tflaunch.protocol.messages import counted, listed, say
 from tflaunch.report.results import Result, tally
+from tflaunch.reuse.shared_files import KEPT_FILES, Writers
 from tflaunch.spec.load import LoadedSpec
 from tflaunch.sweep.display import Display
 from tflaunch.sweep.folder import SweepFolder
@@ -46,6 +47,9 @@ def run_sweep(loaded: LoadedSpec, target: Target, *, quiet: bool) -> tuple[list[
             runner = Runner(entry.name, shared, target, folder, display, write_results)
             runner.run()
         folder.tidy()
+        if (shared_files := Writers(folder.path).conclude()) and not quiet:
+            place = os.path.relpath(folder.path / "trial-N" / KEPT_FILES)
+            say(f"several trials wrote {listed(shared_files)}; each one's version is in {place}")
         results = write_results(_warn_of_edits(folder))
     except OSError as error:
         raise TflaunchError(f"the sweep cannot continue: {error}", "run it again when that is fixed") from None

@@ -67,6 +67,7 @@ LOOPS = {
     "loop_over_a_dataset": Expected(),
     "loop_over_epochs": Expected(),
     "loop_over_a_generator_with_an_unbuilt_model": Expected(repeats_steps=True),
+    "loop_that_takes_several_items_in_a_step": Expected(),
     "finished_loop_whose_last_values_are_used": Expected(),
     "finished_loop_with_a_running_total": Expected(),
     "loop_that_changes_the_scripts_values": Expected(),

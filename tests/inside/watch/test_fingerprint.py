@@ -167,3 +167,22 @@ def test_data_beside_the_working_folder_goes_with_a_copy_of_the_project(cpu):
     cpu.write("b/data/rows.csv", "2")
     assert changes(cpu, cwd=copy / "src") == str(copy / "data/rows.csv")
     assert changes(cpu, cwd=(cpu.dir / "a").rename(cpu.dir / "c") / "src") == ""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "from socket import *\nserver = create_server(('127.0.0.1', 0))\ncreate_connection(server.getsockname())",
+        "import driver",
+    ],
+    ids=["connection", "database driver"],
+)
+def test_a_trial_that_has_used_the_network_runs_again(cpu, script):
+    cpu.write("driver.py", "paramstyle = 'format'")
+    cpu.write("t.py", f"{script}\nopen('runs', 'a').write('x')")
+    for options in ([], [], ["--resume"]):
+        assert run(cpu, *options, "t.py").returncode == 0
+    assert (cpu.dir / "runs").read_text() == "xx"
+    for _ in range(2):
+        assert run(cpu, env={"TFLAUNCH_SUBMISSION": "one"}).returncode == 0
+    assert (cpu.dir / "runs").read_text() == "xxx"

@@ -18,10 +18,13 @@ class Reader(NamedTuple):
     mode_at: int | None = None
     # Added to the path.
     ending: str = ""
+    # Added to the path, each gives a file that writing replaces.
+    replaces: tuple[str, ...] = ("",)
 
 
 _TF = "tensorflow.python"
 _FILES = f"{_TF}.lib.io.file_io"
+_CHECKPOINT = (".index", ".data-00000-of-00001")
 READERS = (
     Reader(_FILES, "FileIO.__init__", path_at=1, mode_at=2),
     Reader(_FILES, "get_matching_files_v2", "list"),
@@ -39,8 +42,8 @@ READERS = (
     Reader(f"{_TF}.data.ops.dataset_ops", "DatasetV2.save", "w", path_at=1, ending="/*"),
     # The index has a checksum of each tensor.
     Reader(f"{_TF}.training.py_checkpoint_reader", "NewCheckpointReader", ending=".index"),
-    Reader(f"{_TF}.checkpoint.checkpoint", "Checkpoint._write", "w", path_at=1, ending="*"),
-    Reader(f"{_TF}.checkpoint.checkpoint", "TrackableSaver.save", "w", path_at=1, ending="*"),
+    Reader(f"{_TF}.checkpoint.checkpoint", "Checkpoint._write", "w", path_at=1, ending="*", replaces=_CHECKPOINT),
+    Reader(f"{_TF}.checkpoint.checkpoint", "TrackableSaver.save", "w", path_at=1, ending="*", replaces=_CHECKPOINT),
     Reader("h5py._hl.files", "make_fid", mode_at=1),
     Reader("tables.file", "open_file", mode_at=1),
     Reader("cv2", "imread"),

@@ -50,6 +50,8 @@ class Key:
         # Whether Python code that the key does not cover runs during the fit.
         self.rests_on_code = False
         self.reads_files = False
+        # Whether Python code gives the input, which may then come from anywhere.
+        self.is_fed_by_python = False
         # The parts that could not be looked into.
         self.opaque: list[str] = []
         self.callers = checksum(list(_callers_values()))
@@ -108,8 +110,9 @@ class FitKey(Key):
         self.input = self.add("input", *(arguments[name] for name in INPUT_ARGUMENTS))
         self.validation = self.add("validation_data", arguments["validation_data"])
         for part, digest in (("input", self.input), ("validation_data", self.validation)):
-            self.rests_on_code |= bool(digest.python)
+            self.is_fed_by_python |= bool(digest.python)
             self.add_values(part, python_of(digest.python), of_data=INPUT_VALUE)
+        self.rests_on_code = self.is_fed_by_python
         rates = (np.asarray(tf.convert_to_tensor(each.learning_rate)) for each in adapter.inner_optimizers())
         self.parts["learning_rate"] = checksum([f"{float(rate):.4g}" for rate in rates])
 

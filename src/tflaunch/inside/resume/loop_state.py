@@ -21,6 +21,7 @@ from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.compat.protocols import Variable
 from tflaunch.inside.job import Job
 from tflaunch.inside.resume import loops, state
+from tflaunch.inside.resume.counting import Counted, count_items, stop_counting
 from tflaunch.inside.resume.key import Key
 from tflaunch.inside.resume.recognition import VALUE
 from tflaunch.inside.resume.values.changes import Changes, variables_in
@@ -35,6 +36,7 @@ class LoopState:
         self._job = job
         self._count = len(numbers)
         self._reach = reach = Reach({"1": Holder(named), "0": Holder(caller)}, into_models=True)
+        count_items(reach)
         self.changes, self.passes = Changes(job, reach), Passes(reach)
         self._iterators: dict[Place, Any] = {}
         for place, value in self.changes.first.items():
@@ -48,12 +50,15 @@ class LoopState:
         self._draws_in = functools.lru_cache(maxsize=None)(lambda graph: Definition(graph).draws_without_variables())
         self._draws_at_start = loops.seeded_draws(job)
         self.key = key = Key(job)
-        key.is_loop = key.rests_on_code = True
+        key.is_loop = key.rests_on_code = key.is_fed_by_python = True
         key.parts["range"], key.parts["names"] = checksum([numbers.start, numbers.step]), checksum(sorted(named))
         given = [each for path, variables in self._variables().items() if path.startswith("1/") for each in variables]
         key.parts["shapes"] = checksum(state.shapes_of(given))
         key.add_variables("weights", given)
         key.parts[f"{VALUE}0: optimizer"] = Digest(*map(config_of, self._optimizers())).fixed
+
+    def close(self) -> None:
+        stop_counting(self._reach)
 
     def note_first_step(self) -> None:
         if self._traces_after_first_step is None:
@@ -133,6 +138,8 @@ class LoopState:
 
     def _restore_iterators(self, saved: dict[str, Any], steps_run: int) -> None:
         in_order = iter(self._iterators.values())
+        unplaced = []
+        states = {id(each): self._state_of(each) for each in self._iterators.values()}
         for entry in saved["iterators"]:
             iterator = self._iterators.get(Place(*entry["place"])) if entry["place"] else next(in_order, None)
             if iterator is None:
@@ -140,10 +147,17 @@ class LoopState:
             elif entry["position"] is not None:
                 compat.restore_iterator(iterator, entry["position"].tobytes())
             elif "left" in entry:
-                collections.deque(itertools.islice(iterator, max(0, operator.length_hint(iterator) - entry["left"])), 0)
-            elif (count := saved["epoch"] - steps_run) > 0:
+                _skip(iterator, operator.length_hint(iterator) - entry["left"])
+            elif "taken" in entry:
+                _skip(iterator, entry["taken"] - getattr(iterator, "taken", 0))
+            else:
+                unplaced.append(iterator)
+        # One that has moved by now feeds another of them.
+        for iterator in (each for each in unplaced if self._state_of(each) == states[id(each)]):
+            if (count := saved["epoch"] - steps_run) > 0:
+                iterator = iterator.iterator if isinstance(iterator, Counted) else iterator
                 self._job.notice(f"skipping {count} items of the loop's {type(iterator).__name__}, one for each step")
-                next(itertools.islice(iterator, count - 1, None), None)
+                _skip(iterator, count)
 
     def _positions(self) -> Iterator[dict[str, Any]]:
         """Of the iterators that the loop has used. The position of any but a tf.data iterator is None."""
@@ -154,13 +168,16 @@ class LoopState:
                     yield {"place": place, "position": np.frombuffer(position, np.uint8)}
                     continue
                 self._unserializable.add(id(iterator))
-            if is_kept and hasattr(iterator, "__length_hint__"):
+            if is_kept and isinstance(iterator, Counted) and iterator.taken:
+                yield {"place": place, "position": None, "taken": iterator.taken}
+            elif is_kept and hasattr(iterator, "__length_hint__"):
                 yield {"place": place, "position": None, "left": operator.length_hint(iterator)}
             elif is_kept and ((now := self._state_of(iterator)) is None or now != self._iterators_at_start[place]):
                 yield {"place": place, "position": None}
 
     def _state_of(self, iterator: Any) -> object:
         """None if it does not show whether it has moved."""
+        iterator = iterator.iterator if isinstance(iterator, Counted) else iterator
         if not isinstance(iterator, types.GeneratorType) or iterator.gi_yieldfrom:
             return None
         frame = iterator.gi_frame
@@ -204,6 +221,10 @@ class LoopState:
 
     def _variables(self) -> dict[str, list[Variable]]:
         return state.by_first_owner(None, {path: variables_in(each) for path, each in self._reach.owners.items()})
+
+
+def _skip(iterator: Iterator[object], count: int) -> None:
+    collections.deque(itertools.islice(iterator, max(0, count)), 0)
 
 
 def _is_input(value: object) -> bool:

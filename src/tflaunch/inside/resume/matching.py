@@ -282,11 +282,12 @@ class Claim:
         written = fingerprint.written_in(read if fit["reads_files"] else ())
         # A dataset's files that the job has made are the work of its code.
         made_data = any(kind == fingerprint.DATA and each in written for kind, each, _ in read)
+        read_unseen = self.key.is_fed_by_python and any(each[0] == fingerprint.OPAQUE for each in read)
         earlier = Earlier(
             list(dict.fromkeys(changes or ())),
             self.is_finished(header),
             rests_on_code=fit["rests_on_code"] or self.key.rests_on_code or made_data,
-            is_opaque=bool(fit["opaque"]) or (fit["is_loop"] and any(each[0] == fingerprint.OPAQUE for each in read)),
+            is_opaque=bool(fit["opaque"] or read_unseen) and not self._watcher.header.is_restart,
             unsaved=header["unsaved"],
             is_upgraded=header["is_upgraded"],
         )

@@ -42,9 +42,9 @@ class Steps:
             yield from numbers
         else:
             state = LoopState(job, numbers, self._named, self._caller)
-            with loops.running(job), stopping.around_handlers(job, state.changes.in_handler), loops.noting_passes(
-                job, state.passes.note
-            ):
+            with contextlib.closing(state), loops.running(job), stopping.around_handlers(
+                job, state.changes.in_handler
+            ), loops.noting_passes(job, state.passes.note):
                 yield from _saved_steps(job, numbers, state, self._caller)
 
 

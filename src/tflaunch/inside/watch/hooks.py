@@ -9,6 +9,7 @@ import glob
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ from tflaunch.inside.job import Job
 from tflaunch.inside.ownership import Author, author_of_frame
 from tflaunch.inside.watch import readers
 from tflaunch.inside.watch.process import Process
+from tflaunch.inside.watch.trial_files import TrialFiles
 from tflaunch.inside.watch.watcher import Watcher
 from tflaunch.protocol.errors import SpecError
 
@@ -41,7 +43,8 @@ def watcher_of(job: Job) -> Watcher:
 def watch(job: Job) -> None:
     logs = [path for path in (job.plan.fingerprint_log, job.plan.trial_log) if path]
     try:
-        watcher = Watcher(logs, job.state(Process), job.plan.progress_dir)
+        trial = TrialFiles(job, Path(job.plan.trial_log).parent) if job.plan.trial_log else None
+        watcher = Watcher(logs, job.state(Process), job.plan.progress_dir, trial)
         job.state(Process).take_name(job, watcher.header)
     except OSError:  # A process that outlives its job finds the logs removed.
         return
@@ -55,14 +58,18 @@ def watch(job: Job) -> None:
 
 
 def _audit_hook(watcher: Watcher) -> Callable[[str, tuple[Any, ...]], None]:
+    trial = watcher.trial
+
     def on_open(frame: FrameType, path: Any, _: object, flags: int) -> None:
         if isinstance(path, int):
             return
         path, is_reading = _absolute(path), flags & os.O_ACCMODE == os.O_RDONLY
-        if not (is_reading and path in watcher.seen):
+        if not (is_reading and path in watcher.seen) or (trial and path in trial.written):
             author = _caller(frame)
             if not (is_reading and author is Author.TFLAUNCH):
                 watcher.opened(path, flags, author is Author.PROJECT)
+            if flags & os.O_TRUNC and author is not Author.TFLAUNCH:
+                watcher.replaces(path, in_place=True)
 
     def on_listing(frame: FrameType, path: Any) -> None:
         if not isinstance(path, int) and (author := _caller(frame, OTHER_LISTERS)) is not Author.TFLAUNCH:
@@ -79,10 +86,15 @@ def _audit_hook(watcher: Watcher) -> Callable[[str, tuple[Any, ...]], None]:
         """The arguments are paths, and then their folders."""
         for path in arguments[: len(arguments) // 2] if arguments[-1] == NO_FOLDER else ():
             watcher.wrote(_absolute(path))
+            watcher.replaces(_absolute(path), in_place=False)
 
     def on_command(frame: FrameType, words: Any) -> None:
         if _caller(frame) is Author.PROJECT:
             watcher.command([*map(os.fsdecode, words if isinstance(words, (list, tuple)) else [words])])
+
+    def on_connection(frame: FrameType, _: object, address: object) -> None:
+        if isinstance(address, tuple) and _caller(frame) is not Author.TFLAUNCH:
+            watcher.read_unseen()
 
     handlers: dict[str, Callable[..., object]] = {
         "exec": lambda _, code: watcher.ran(code.co_filename),
@@ -98,6 +110,7 @@ def _audit_hook(watcher: Watcher) -> Callable[[str, tuple[Any, ...]], None]:
         "os.rename": on_change,
         "os.remove": on_change,
         "sqlite3.connect": lambda _, path: watcher.update(_absolute(_database_file(path))),
+        "socket.connect": on_connection,
         "subprocess.Popen": lambda frame, _, words, *rest: on_command(frame, words),
         "os.system": on_command,
     }
@@ -105,7 +118,7 @@ def _audit_hook(watcher: Watcher) -> Callable[[str, tuple[Any, ...]], None]:
         handlers["glob.glob"] = lambda frame, pattern, _: on_pattern(frame, pattern)
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in handlers:
+        if event in handlers and not (trial and trial.is_busy):
             # Raised from here, an error would fail the script's own call, which has the better one.
             try:
                 handlers[event](sys._getframe().f_back, *arguments)

@@ -16,7 +16,6 @@ from tflaunch.inside.compat.readers import NEW_DATASET, READERS, Reader
 from tflaunch.inside.imports import hide_own_frames
 from tflaunch.inside.job import Job
 from tflaunch.inside.watch.watcher import Watcher
-from tflaunch.reuse.fingerprint import OPAQUE
 
 Note = Callable[[Callable[..., object], "tuple[Any, ...]", "dict[str, Any]"], None]
 
@@ -57,12 +56,16 @@ def _note_call(
     does = reader.does if reader.mode_at is None else argument(reader.mode_at) or reader.does
     for text in _texts(argument(reader.path_at)):
         if "://" in text:
+            if does == "list" or does[0] == "r":
+                watcher.read_unseen()
             continue
         path = os.path.abspath(text)
         if does == "list":
             watcher.listed((glob.escape(path) if reader.ending else path) + reader.ending)
         elif does[0] in "wx" or (does == "mkdir" and not os.path.exists(path)):
             watcher.wrote(path + reader.ending)
+            for ending in reader.replaces if does[0] == "w" and does != "w-" else ():
+                watcher.replaces(path + ending, in_place=True)
         elif does[0] == "a" or "+" in does:
             watcher.update(path)
         elif does != "mkdir":
@@ -85,7 +88,7 @@ def _note_dataset(watcher: Watcher, _: object, args: tuple[Any, ...], __: object
         for path in reading.paths:
             _read_any(watcher, path)
         if not reading.is_complete:
-            watcher.add((OPAQUE, "", None))
+            watcher.read_unseen()
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -12,9 +12,11 @@ import stat
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from tflaunch.inside.ownership import Author, author_of, package_of
 from tflaunch.inside.watch.process import Process
+from tflaunch.inside.watch.trial_files import TrialFiles
 from tflaunch.reuse import fingerprint, inputs
 from tflaunch.reuse.fingerprint import Entry, Log
 from tflaunch.reuse.packages import package_state, split_installed
@@ -32,9 +34,12 @@ FIRST_DESCRIPTOR = 100
 class Watcher:
     """Paths are absolute. `by_project` says that the project's own code has asked for one, and not a library."""
 
-    def __init__(self, logs: Sequence[str], process: Process, progress_dir: str | None) -> None:
+    def __init__(
+        self, logs: Sequence[str], process: Process, progress_dir: str | None, trial: TrialFiles | None
+    ) -> None:
         headers = [Log(Path(path)).header for path in logs]
         self.header, self.project, self._process = headers[0], headers[0].project, process
+        self.trial = trial
         self._files = [_Appender(path) for path in logs]
         self._outputs = {self.project.path_of(name) for header in headers for name in header.outputs}
         self._progress = f"{progress_dir}/"
@@ -83,6 +88,8 @@ class Watcher:
                 self.add((fingerprint.PACKAGE, name, [self.project.name_of(site), package_state(name, site)]))
 
     def read(self, path: str, by_project: bool = True) -> None:
+        if self.trial and path in self.trial.written:
+            self.trial.before_reading(path)
         if path in self.seen or not self._counts(path, by_project):
             return
         self.seen.add(path)
@@ -115,6 +122,10 @@ class Watcher:
             self._written.add(path)
             self.add((fingerprint.WROTE, self.project.name_of(path), is_record or self.has_trained))
 
+    def replaces(self, path: str, *, in_place: bool) -> None:
+        if self.trial and self._counts(path, by_project=False):
+            self.trial.before_replacing(path, in_place=in_place)
+
     def found(self, path: str) -> None:
         if not self._running_loops and path not in self._written:
             self.looked_at.add(self.project.name_of(path))
@@ -134,6 +145,11 @@ class Watcher:
     def read_matching(self, pattern: str) -> None:
         for name in self.listed(pattern):
             self.read(self.project.path_of(name))
+
+    def read_unseen(self) -> None:
+        """Input that cannot be looked into, such as whatever comes over the network."""
+        if self._is_new(fingerprint.OPAQUE, ""):
+            self.add((fingerprint.OPAQUE, "", None))
 
     def variable(self, name: str) -> None:
         if self._is_new(fingerprint.VARIABLE, name) and not inputs.OF_THE_SCHEDULER.fullmatch(name):
@@ -171,6 +187,8 @@ class Watcher:
                     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
                     if path not in self.seen:
                         self.opened(path, os.O_WRONLY if descriptor in (1, 2) else flags, by_project=False)
+        if _has_database_driver():
+            self.read_unseen()
         for path, state in list(self._updatable.items()):
             if not inputs.is_same_file(state, inputs.file_state(path)):
                 del self._updatable[path]
@@ -222,6 +240,12 @@ class Watcher:
         is_new = (kind, name) not in self._noted
         self._noted.add((kind, name))
         return is_new
+
+
+def _has_database_driver() -> bool:
+    """Most connect in compiled code. Python's database API has each of them define `paramstyle`."""
+    modules = (each for name, each in list(sys.modules.items()) if "." not in name and name != "sqlite3")
+    return any(type(each) is ModuleType and "paramstyle" in vars(each) for each in modules)
 
 
 class _Appender:

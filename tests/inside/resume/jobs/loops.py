@@ -47,6 +47,19 @@ def loop_over_a_generator_with_an_unbuilt_model():
 
 
 @scenario
+def loop_that_takes_several_items_in_a_step():
+    numbers = (number for number in range(99))
+    doubles, beside = map((2).__mul__, numbers), (number for number in range(99))
+    weight, seen = tf.Variable(1.0), []
+    for step, number in zip(tflaunch.steps(6, weight=weight), beside):  # noqa: B905
+        seen += [number, *(next(doubles) for _ in range(1 + step % 3))]
+        note("step", step)
+        if step == 3:
+            stop()
+    return seen, type(doubles).__name__, next(numbers)
+
+
+@scenario
 def loop_without_steps():
     weight = tf.Variable(1.0)
     with tf.GradientTape() as tape:

@@ -1,0 +1,83 @@
+"""The files that several trials of a sweep write: who wrote each last, and a version for each trial."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from tflaunch.reuse.fingerprint import WROTE, Header, Log
+
+# A log in the sweep's folder, and a folder in each trial's.
+WRITERS, KEPT_FILES = ".writers", "files"
+LEAST_BYTES_TO_LINK = 1 << 20
+
+
+class Writers:
+    """A trial goes by the name of its folder, and a file by its name in the project."""
+
+    def __init__(self, sweep: Path) -> None:
+        self.log = Log(sweep / WRITERS)
+        self.project = self.log.header.project
+        self.last: dict[str, str] = {}
+        self.catch_up()
+
+    @staticmethod
+    def start(sweep: Path, header: Header, *, goes_on: bool) -> None:
+        """A file that has changed since the sweep last ran is no trial's."""
+        entries = []
+        if goes_on and (log := Log.open(sweep / WRITERS)):
+            for entry in log.entries:
+                with contextlib.suppress(OSError):
+                    if os.path.getmtime(header.project.path_of(entry[1])) <= log.path.stat().st_mtime:
+                        entries.append(entry)
+        Log.create(sweep / WRITERS, header, entries)
+
+    def catch_up(self) -> None:
+        self.last.update((name, trial) for _, name, trial in self.log.read_more())
+
+    def take(self, name: str, trial: str, *, in_place: bool) -> None:
+        """What is about to be overwritten `in_place` is moved, not copied, as its trial may still be writing to it."""
+        if (writer := self.last.get(name)) != trial:
+            self.log.add((WROTE, name, trial))
+            if writer:
+                self._keep(name, writer, shutil.move if in_place else shutil.copy2)
+                self._kept(name, trial).unlink(missing_ok=True)
+
+    def is_as_written(self, name: str, trial: str) -> bool:
+        path, kept = self.project.path_of(name), self._kept(name, trial)
+        if self.last.get(name, trial) == trial or not _has_data(path):
+            return True
+        return kept.is_file() and filecmp.cmp(kept, path, shallow=False)
+
+    def conclude(self) -> list[str]:
+        """Give the last writers their versions too. Returns the files that several trials have written."""
+        shared = dict.fromkeys(name for _, name, trial in self.log.entries if trial != self.last[name])
+        names = [name for name in shared if self._keep(name, self.last[name], shutil.copy2)]
+        self.log.path.touch()
+        return names
+
+    def _kept(self, name: str, trial: str) -> Path:
+        return self.log.path.with_name(trial).joinpath(KEPT_FILES, *(part for part in name.split("/") if part != ".."))
+
+    def _keep(self, name: str, trial: str, transfer: Callable[[str, str], object]) -> bool:
+        path, kept = self.project.path_of(name), self._kept(name, trial)
+        if not _has_data(path):
+            return False
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.unlink(missing_ok=True)
+        transfer(path, str(kept))
+        # A cache that each trial writes anew takes its room once.
+        if kept.stat().st_size >= LEAST_BYTES_TO_LINK:
+            others = {self._kept(name, each) for _, file, each in self.log.entries if file == name and each != trial}
+            if twin := next((each for each in others if each.is_file() and filecmp.cmp(each, kept, False)), None):
+                kept.unlink()
+                os.link(twin, kept)
+        return True
+
+
+def _has_data(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.islink(path) and os.path.getsize(path) > 0

@@ -1,0 +1,106 @@
+"""Trials that write to one path. The driver is simulated."""
+
+import json
+
+import pytest
+
+from tests.support import wait_until
+
+WRITING = """
+import os, sys
+value = sys.argv[1]
+assert not os.path.exists("fail-" + value)
+with open("model", "w") as file:
+    file.write(value)
+with open("partial", "w") as file:
+    file.write(value)
+os.replace("partial", "score")
+with open("cache", "wb") as file:
+    file.write(bytes(2**20))
+with open("own-" + value, "w") as own, open("log", "a") as log:
+    own.write(value), log.write(value)
+assert open("model").read() == value
+"""
+# Both have written before either reads.
+RACING = """
+import os, sys, time
+value = sys.argv[1]
+while value == "b" and not os.path.exists("wrote-a"):
+    time.sleep(0.02)
+for name, text in (("vocabulary", "the same"), ("best", value)):
+    with open(name, "w") as file:
+        file.write(text)
+open("best").read()
+open("wrote-" + value, "w").close()
+while not os.path.exists("wrote-b"):
+    time.sleep(0.02)
+print(open("vocabulary").read(), open("best").read())
+"""
+SAVING = """
+import sys, keras, tensorflow as tf
+value = keras.initializers.Constant(int(sys.argv[1]))
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, bias_initializer=value)])
+model.save("model.keras"), model.save_weights("model.weights.h5")
+tf.train.Checkpoint(bias=tf.Variable(int(sys.argv[1]))).write("state")
+"""
+LOADING = """
+import keras, tensorflow as tf
+for folder in ("sweeps/t/trial-0/files", "sweeps/t/trial-1/files"):
+    model = keras.models.load_model(folder + "/model.keras")
+    whole = model.get_weights()[1].item()
+    model.load_weights(folder + "/model.weights.h5")
+    state = tf.train.load_variable(folder + "/state", "bias/.ATTRIBUTES/VARIABLE_VALUE")
+    print(whole, model.get_weights()[1].item(), state)
+"""
+
+
+def sweep(machine, *options, over="x=a,b,c"):
+    return machine.tflaunch("sweep", "--over", over, *options, "t.py", "{x}")
+
+
+def kept(machine, name):
+    return {path.parts[-3]: path.read_text() for path in machine.dir.glob(f"sweeps/t/trial-*/files/{name}")}
+
+
+def test_each_trial_keeps_its_version_also_when_the_sweep_is_continued(cpu):
+    cpu.write("t.py", WRITING)
+    marks = [cpu.write(f"fail-{value}", "") for value in "bc"]
+    assert sweep(cpu).returncode == 1
+    for mark in marks:
+        mark.unlink()
+    said = sweep(cpu).stderr
+    assert "each one's version is in sweeps/t/trial-N/files" in said
+    assert kept(cpu, "model") == kept(cpu, "score") == {"trial-0": "a", "trial-1": "b", "trial-2": "c"}
+    assert kept(cpu, "own-*") == kept(cpu, "log") == {}
+    assert (cpu.dir / "model").read_text() == "c"
+    assert (cpu.dir / "log").read_text() == "abc"
+    assert [path.stat().st_nlink for path in cpu.dir.glob("sweeps/t/*/files/cache")] == [3, 3, 3]
+
+    assert sweep(cpu, "--fresh", over="x=d").returncode == 0
+    assert kept(cpu, "*") == {}
+
+
+def test_a_file_that_was_changed_between_two_runs_is_no_trials(cpu):
+    cpu.write("t.py", WRITING)
+    mark = cpu.write("fail-b", "")
+    sweep(cpu, over="x=a,b")
+    mark.unlink()
+    ended = (cpu.dir / "sweeps/t/results.json").stat().st_mtime
+    wait_until(lambda: cpu.write("model", "by hand").stat().st_mtime > ended)
+    assert sweep(cpu, over="x=a,b").returncode == 0
+    assert kept(cpu, "model") == {}
+
+
+def test_a_trial_that_would_read_anothers_file_for_its_own_fails(two):
+    two.write("t.py", RACING)
+    finished = sweep(two, "--json", over="x=a,b")
+    assert [each["status"] for each in json.loads(finished.stdout)] == [78, 0]
+    assert "this trial wrote best, and trial-1 has replaced it" in (two.dir / "sweeps/t/trial-0/log").read_text()
+    assert "the same b" in (two.dir / "sweeps/t/trial-1/log").read_text()
+
+
+@pytest.mark.slow
+def test_models_that_keras_and_tensorflow_save_are_kept(cpu):
+    cpu.write("t.py", SAVING)
+    assert sweep(cpu, over="x=1,2").returncode == 0
+    assert cpu.run("python", "-c", LOADING).stdout == "1.0 1.0 1\n2.0 2.0 2\n"
