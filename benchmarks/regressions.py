@@ -10,10 +10,10 @@ JOB = """
 import sys
 import keras, numpy as np
 rows = int(sys.argv[1])
-x = np.random.normal(size=(60 * rows, 512)).astype("float32")
+x = np.random.normal(size=(24 * rows, 512)).astype("float32")
 model = keras.Sequential([keras.Input((512,)), *(keras.layers.Dense(512, "relu") for _ in range(2))])
 model.compile("sgd", "mse")
-model.fit(x, x, batch_size=rows, epochs=2, verbose=0)
+model.fit(x, x, batch_size=rows, epochs=5, verbose=0)
 """
 
 

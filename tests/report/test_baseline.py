@@ -63,11 +63,15 @@ def test_a_baseline_that_cannot_serve_is_refused_before_the_job_starts(recorded,
 
 
 def test_a_ci_job_without_a_baseline_runs_and_then_says_how_to_accept_it(recorded):
-    github = {"TFLAUNCH_CI": "github", "GITHUB_RUN_ID": "7", "GITHUB_JOB": "train"}
+    github = {"TFLAUNCH_CI": "github", "GITHUB_RUN_ID": "7", "GITHUB_JOB": "train", "GITHUB_STEP_SUMMARY": "s.md"}
     first = recorded.tflaunch("run", "--baseline=missing.json", "job.py", "0.5", env=github)
     assert first.returncode == 78
     assert first.stdout == "ran\n"
     assert "gh run download 7" in first.stderr
+    summary = (recorded.dir / "s.md").read_text()
+    assert "Did not pass the baseline, with status 78" in summary
+    assert "gh run download 7" in summary
+    assert recorded.tflaunch("compare", "tflaunch-report", "baseline.json").returncode == 0
 
 
 def test_a_shared_fixtures_fits_count_once_however_many_workers_set_it_up(tmp_path):

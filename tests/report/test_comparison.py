@@ -74,6 +74,7 @@ def test_any_allows_every_change_but_no_nan():
 def test_a_run_that_diverged_at_any_point_fails_and_is_no_baseline():
     assert judged(run(fit()), run(fit(), diverged="in epoch 1")).problems == ("in epoch 1",)
     assert judged(run(fit(loss=None)), run(fit())).status == 78
+    assert judged(run(fit(val_loss=None)), run(fit(val_loss=0.5))).status == 78
 
 
 def test_a_scripts_numbered_metrics_are_told_apart():
@@ -141,6 +142,37 @@ def test_noise_and_a_recompile_raise_no_alarm_and_half_the_speed_always_does(noi
         assert judged(old, paced(draws, 0.01, noise, stall_every=8)).status == 65 or noise > 0.3
 
 
+def timed(steps, speed, epochs, between=0.0):
+    each = {"steps": steps, "seconds": steps / speed + between}
+    timed_epochs = tuple(Epoch(number + 1, {"loss": 0.5}, **each) for number in range(epochs))
+    return run(replace(fit(speed=speed, steps=steps * epochs), epochs=timed_epochs))
+
+
+@pytest.mark.parametrize("epochs", [1, 5])
+def test_with_another_batch_size_the_epochs_time_decides(epochs):
+    large, small = timed(100, 50.0, epochs), timed(1600, 100.0, epochs)
+    assert judged(large, small).problems == ("net: seconds an epoch went from 2 to 16 (+700.0%)",)
+    assert judged(small, large).status == 0
+
+
+def test_the_time_between_epochs_is_judged_where_there_are_enough():
+    assert judged(timed(100, 50.0, 5), timed(100, 50.0, 5, between=0.5)).status == 0
+    assert judged(timed(100, 50.0, 5), timed(100, 50.0, 5, between=2.0)).status == 65
+    assert judged(timed(100, 50.0, 2), timed(100, 50.0, 2, between=2.0)).status == 0
+    assert judged(timed(2, 50.0, 5), timed(2, 50.0, 5, between=0.04)).status == 0
+    assert judged(timed(2, 50.0, 5), timed(2, 50.0, 5, between=2.0)).status == 65
+
+
+def test_the_weights_that_were_restored_are_judged_except_beside_a_record_of_0_2():
+    def stopped(*losses, restored=None):
+        epochs = tuple(Epoch(number, {"loss": loss}) for number, loss in enumerate(losses, 1))
+        return run(replace(fit(), epochs=epochs, restored_epoch=restored))
+
+    assert judged(stopped(0.5, 0.6, restored=1), stopped(0.5, 0.6, 0.7, restored=1)).status == 0
+    assert judged(stopped(0.5, 0.6, restored=1), stopped(0.5, 0.6)).status == 65
+    assert judged(replace(stopped(0.6, 0.5), versions={"tflaunch": "0.2.0"}), stopped(0.6, 0.5, restored=1)).status == 0
+
+
 def test_the_fits_of_tests_are_found_in_any_order_and_whatever_keras_numbered():
     old = run(fit("sequential", test="a", auc=0.8), fit("sequential_1", test="b", auc_1=0.6, loss=2.0))
     new = run(fit("sequential", test="b", auc=0.6, loss=2.0), fit("sequential_1", test="a", auc_1=0.8))
@@ -157,6 +189,14 @@ def test_each_fold_is_judged():
 def test_a_test_that_needs_more_memory_is_a_regression():
     old, new = (run(tests=(MeasuredTest("a", peak, 0), MeasuredTest("b", peak / 20, 0))) for peak in (200, 400))
     assert judged(old, new).problems == ("a: peak GPU memory went from 200 MiB to 400 MiB (+100.0%)",)
+
+
+def test_a_test_that_took_much_memory_cannot_vanish_unseen():
+    old = run(fit(), tests=(MeasuredTest("large", 200, 0), MeasuredTest("small", 10, 0)))
+    new = run(fit(), tests=(MeasuredTest("renamed", 800, 0),))
+    assert judged(old, new).problems == ("large: the baseline's peak GPU memory is missing",)
+    assert judged(old, new, memory="any").status == 0
+    assert judged(old, replace(new, gpus=ON_T4.gpus)).status == 0
 
 
 def test_nothing_to_compare_is_never_a_pass():

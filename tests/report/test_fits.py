@@ -31,7 +31,7 @@ model("starved").fit(batches, verbose=0)
 twice = batches.repeat(2).apply(tf.data.experimental.assert_cardinality(20))
 model("grouped", steps_per_execution=4).fit(twice, verbose=0)
 model("diverged").fit(x * np.nan, x[:, :1], verbose=0)
-model("whole").fit(x, x[:, :1], epochs=4, verbose=0)
+model("whole").fit(x, x[:, :1], epochs=4, validation_data=(x * np.nan, x[:, :1]), verbose=0)
 scoring = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(f1=epoch / 4, val_mae=7.0))
 fit = model("fed").fit(x, x[:, :1], 2, epochs=3, validation_data=(x, x[:, :1]), verbose=0, callbacks=[scoring])
 print(json.dumps(fit.history))
@@ -80,6 +80,9 @@ def check_record(cpu, wait_is_known):
     history, record = json.loads(finished.stdout), json.loads((cpu.dir / "out/run.json").read_text())
     starved, grouped, diverged, whole, fed = record["fits"]
     assert whole["steady_steps"] == 3
+    assert finished.stderr.count("the val_loss of whole became NaN or infinite in epoch") == 1
+    assert [epoch["steps"] for epoch in fed["epochs"]] == [4, 4, 4]
+    assert starved["epochs"][0]["seconds"] > 1
     assert {name: [epoch["metrics"][name] for epoch in fed["epochs"]] for name in history} == history
     assert record["metrics"] == {name: values[-1] for name, values in history.items()}
     assert diverged["epochs"][0]["metrics"]["loss"] is None

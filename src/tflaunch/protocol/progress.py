@@ -19,6 +19,7 @@ FITS = "fits.jsonl"
 MAX_FITS_BYTES = 4 << 20
 # Says where a loss first was not finite.
 DIVERGED = "diverged.txt"
+LOSSES = ("loss", "val_loss")
 # A JSON line for each test that pytest ran on a GPU.
 TESTS = "tests.jsonl"
 # A JSON line for each shuffle buffer and cache that the script has made.

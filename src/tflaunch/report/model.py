@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from tflaunch.protocol.progress import LOSSES
 from tflaunch.spec.sweep import Trial
 
 # None is a value that was not finite.
@@ -49,6 +50,9 @@ class Epoch(Struct, frozen=True):
     steps_per_second: float | None = None
     # The share of the steps' time that went to fetching batches.
     input_wait: float | None = None
+    steps: Annotated[int, Meta(gt=0)] | None = None
+    # With its validation and callbacks.
+    seconds: Annotated[float, Meta(gt=0)] | None = None
 
 
 class Resume(Struct, frozen=True, order=True):
@@ -82,6 +86,11 @@ class FitRecord(Struct, frozen=True, kw_only=True):
     def known_speeds(self) -> tuple[float, ...]:
         """A fit that has not ended, or one recorded by 0.2.0, has only those of its epochs."""
         return self.speeds or tuple(epoch.steps_per_second for epoch in self.epochs if epoch.steps_per_second)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        counts = [epoch.steps for epoch in self.epochs if epoch.steps]
+        return statistics.median_low(counts) if counts else None
 
     @property
     def final_metrics(self) -> Metrics:
@@ -172,7 +181,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     def has_diverged(self) -> bool:
         """Outside a test, which may make a NaN on purpose."""
         return bool(self.diverged) or any(
-            fit.final_metrics.get("loss", 0) is None and not fit.test for fit in self.fits
+            fit.final_metrics.get(loss, 0) is None for fit in self.fits if not fit.test for loss in LOSSES
         )
 
     @property

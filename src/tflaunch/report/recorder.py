@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from tflaunch.host.image import IMAGE_ID_VARIABLE, IMAGE_VARIABLE, this_image
 from tflaunch.host.model import Host
 from tflaunch.plan.model import Plan
+from tflaunch.protocol.errors import SpecError
 from tflaunch.protocol.handoff import read_handoff
 from tflaunch.protocol.messages import duration, say
 from tflaunch.protocol.progress import FITS
@@ -25,7 +26,7 @@ from tflaunch.protocol.software import decisive, logged_versions
 from tflaunch.protocol.version import __version__
 from tflaunch.report import sampler
 from tflaunch.report.commit import CommitReader
-from tflaunch.report.comparison.compare import compare
+from tflaunch.report.comparison.compare import NO_BASELINE, compare
 from tflaunch.report.comparison.model import Comparison
 from tflaunch.report.comparison.text import as_markdown
 from tflaunch.report.files import add_step_summary, read_record, write_record
@@ -220,9 +221,12 @@ class Recorder:
             write_record(self._directory, record, html_page(record, self._baseline, self.comparison))
 
     def _conclude(self, record: RunRecord) -> None:
+        cluster = self._plan.cluster
         if self._baseline and self._has_succeeded:
             self.comparison = compare(self._baseline, record, self._loaded.spec.report.tolerance)
             record = replace(record, status=self.comparison.status, baseline_problems=self.comparison.problems)
+        elif self._has_succeeded and self._loaded.spec.report.baseline and not (cluster and cluster.rank):
+            record = replace(record, status=SpecError.status, baseline_problems=(NO_BASELINE,))
         self.record = record if self._has_succeeded else None
         self._save(record)
         with self._never_failing("GitHub's step summary"):

@@ -31,7 +31,7 @@ METRICS = Kind(
 
 class Tolerance(Section, frozen=True):
     metrics: Annotated[Percent | str, SHARE, "How much worse a final metric may be, or `any`."] = Percent(2)
-    speed: Annotated[Percent | str, SHARE, "How many fewer steps a second a fit may make."] = Percent(25)
+    speed: Annotated[Percent | str, SHARE, "How many fewer steps or epochs a second a fit may make."] = Percent(25)
     memory: Annotated[Percent | str, SHARE, "How much higher a peak of memory may be."] = Percent(15)
     higher_is_better: Annotated[
         tuple[str, ...], METRICS, "Metrics that improve as they rise. `*` stands for any text."

@@ -141,7 +141,11 @@ def test_fits_on_tf_keras(check, names):
 @pytest.mark.slow
 def test_a_hand_written_loop(check):
     names = ("loop_over_a_dataset", "loop_over_epochs", "loop_without_steps", "loop_that_changes_the_scripts_values")
-    names += ("loop_that_draws_from_tf_random", "loop_whose_position_is_a_time")
+    names += (
+        "loop_that_draws_from_tf_random",
+        "loop_whose_position_is_a_time",
+        "loop_that_takes_several_items_in_a_step",
+    )
     names += ("loop_with_a_scaler_a_large_array_and_objects", "loop_that_changes_what_its_trace_has_read")
     names += (
         "loop_that_draws_with_a_seed",

@@ -22,7 +22,7 @@ from tflaunch.inside.watch import memory
 from tflaunch.inside.watch.pace import Pace
 from tflaunch.protocol.handoff import Handoff
 from tflaunch.protocol.messages import debug
-from tflaunch.protocol.progress import DIVERGED, FITS, LATEST, MAX_FITS_BYTES
+from tflaunch.protocol.progress import DIVERGED, FITS, LATEST, LOSSES, MAX_FITS_BYTES
 
 # Reading a step's loss waits for the GPU, so it is rare.
 LOSS_EVERY_S = 2.0
@@ -54,7 +54,7 @@ class _Fit:
         self.id = os.urandom(4).hex()
         self._job, self._folder = job, folder
         self._pace = Pace()
-        self._loss_is_finite = True
+        self._not_finite: set[str] = set()
         self._params = getattr(callbacks, "params", None) or {}
         # Weak, as History leads to the model, whose memory the script may want back.
         histories = [weakref.ref(each) for each in callbacks.callbacks if isinstance(each, history_class)]
@@ -71,7 +71,7 @@ class _Fit:
         _append(folder, self.id, model=self._model, test=job.test)
 
     def begin_epoch(self, epoch: int) -> None:
-        self._epoch = int(epoch) + 1
+        self._epoch, self._epoch_began = int(epoch) + 1, time.monotonic()
         # Of the epoch's first step and its latest two.
         self._readings: list[Reading] = []
 
@@ -106,9 +106,9 @@ class _Fit:
         # The script's callbacks add to a copy of the logs, which History gets last.
         added = {name: each[-1] for name, each in self.history().items() if len(each) > lengths_before.get(name, 0)}
         self._metrics = self._metrics_by_epoch[self._epoch] = _numbers({**(logs or {}), **added})
-        _append(
-            self._folder, self.id, epoch={"epoch": self._epoch, "metrics": self._metrics, **speed_of(self._readings)}
-        )
+        steps = self._readings[-1].step + 1 if self._readings else None
+        timing = {"steps": steps, "seconds": time.monotonic() - self._epoch_began, **speed_of(self._readings)}
+        _append(self._folder, self.id, epoch={"epoch": self._epoch, "metrics": self._metrics, **timing})
         self._write_latest(self._metrics)
 
     def end(self, callbacks: Any) -> None:
@@ -121,6 +121,8 @@ class _Fit:
         if kept:
             self._epoch, self._metrics = kept, self._metrics_by_epoch[kept]
             self._write_latest(self._metrics)
+        if "val_loss" in self._not_finite:  # In the first epochs it may overflow, and recover.
+            self._mark_diverged(f"the val_loss of {self._model} is NaN or infinite at the end")
 
     def _note_restored(self, step: int | None) -> None:
         """What History holds before the first step came from a checkpoint. `step` is None if no step was left."""
@@ -144,19 +146,26 @@ class _Fit:
             self._metrics = _numbers({name: values[-1] for name, values in history.history.items() if values})
             self._write_latest(self._metrics)
 
-    def _say_diverged(self) -> None:
-        step = f"by step {self._readings[-1].step + 1} of" if self._readings else "in"
-        text = f"the loss of {self._model} became NaN or infinite {step} epoch {self._epoch}"
+    def _say_diverged(self, loss: str) -> None:
+        step = f"by step {self._readings[-1].step + 1} of" if self._readings and loss == "loss" else "in"
+        text = f"the {loss} of {self._model} became NaN or infinite {step} epoch {self._epoch}"
         self._job.notice(f"warning: {text}" + (f", in {self._job.test.name}" if self._job.test else ""))
+        if loss == "loss":
+            self._mark_diverged(text)
+
+    def _mark_diverged(self, text: str) -> None:
         if self._job.test:  # It may be meant, so it does not mark the whole run.
             return
         with contextlib.suppress(FileExistsError), open(os.path.join(self._folder, DIVERGED), "x") as file:
             file.write(text)
 
     def _write_latest(self, logs: Mapping[str, float | None]) -> None:
-        was_finite, self._loss_is_finite = self._loss_is_finite, logs.get("loss", 0) is not None
-        if was_finite and not self._loss_is_finite:
-            self._say_diverged()
+        for name in filter(logs.__contains__, LOSSES):
+            if logs[name] is not None:
+                self._not_finite.discard(name)
+            elif name not in self._not_finite:
+                self._not_finite.add(name)
+                self._say_diverged(name)
         loss = {"loss": logs["loss"]} if "loss" in logs else {}
         epochs = int(self._params.get("epochs") or 0) or None
         line = json.dumps({"epoch": self._epoch, "epochs": epochs, **loss, "metrics": self._metrics})

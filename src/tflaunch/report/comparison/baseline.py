@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 from collections.abc import Mapping
@@ -11,11 +12,12 @@ from tflaunch.protocol.errors import Regression, SpecError, TflaunchError
 from tflaunch.protocol.files import expand_path
 from tflaunch.protocol.handoff import CI_VARIABLE
 from tflaunch.protocol.messages import listed, say
-from tflaunch.report.comparison.compare import why_no_baseline
+from tflaunch.report.comparison.compare import NO_BASELINE, why_no_baseline
 from tflaunch.report.comparison.model import Comparison
 from tflaunch.report.comparison.text import as_text, passed
-from tflaunch.report.files import RECORD_FIX, read_named_record
+from tflaunch.report.files import RECORD_FIX, add_step_summary, read_named_record
 from tflaunch.report.model import RunRecord
+from tflaunch.report.summary import markdown_text
 from tflaunch.spec.load import LoadedSpec
 
 MOST_PROBLEMS = 10
@@ -50,10 +52,17 @@ def conclude(
         )
     if cause := why_no_baseline(run):
         accept = f"change the job; this run cannot be a baseline, as {cause}"
+    elif comparison and (names := [each.name for each in comparison.figures if each.verdict == "not finite"]):
+        accept = (
+            f"change the job or, if that is meant, list {listed(dict.fromkeys(names))} under report.tolerance.ignore"
+        )
     else:
         accept = f"to accept this run as the baseline: {accept_command(report.dir, report.baseline, environ)}"
+    if not comparison or comparison.status:
+        with contextlib.suppress(OSError):
+            add_step_summary(f"\nFix: {markdown_text(accept)}\n", environ)
     if not comparison:
-        raise SpecError(f"there is no baseline yet in {report.baseline}", accept)
+        raise SpecError(f"{NO_BASELINE} in {report.baseline}", accept)
     if comparison.status or not quiet:
         say(f"beside {report.baseline}:\n{as_text(comparison)}")
     if error := error_of(comparison, report.baseline, accept):

@@ -12,6 +12,8 @@ from tflaunch.report.model import RunRecord
 from tflaunch.report.summary import outcome
 from tflaunch.spec.report import Tolerance
 
+NO_BASELINE = "there is no baseline yet"
+
 
 def compare(old: RunRecord, new: RunRecord, tolerance: Tolerance) -> Comparison:
     figures = tuple(
@@ -23,7 +25,7 @@ def compare(old: RunRecord, new: RunRecord, tolerance: Tolerance) -> Comparison:
     if new.has_diverged and not any(figure.verdict == "not finite" for figure in figures):
         regressions.insert(0, new.diverged or "a loss is not finite")
     if not new.job_succeeded:
-        regressions.insert(0, f"the new run did not succeed: {outcome(new)}")
+        regressions = [f"the new run did not succeed: {outcome(new)}"]
     obstacles = _obstacles(old, figures)
     status = Regression.status if regressions else SpecError.status if obstacles else 0
     return Comparison(status, (*regressions, *obstacles), figures, differences_of(old, new))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 from tflaunch.report.comparison import speed
 from tflaunch.report.comparison.direction import direction_of
@@ -18,6 +20,7 @@ from tflaunch.spec.report import Tolerance
 LEAST_METRIC_CHANGE = 1e-6
 LEAST_MEMORY_CHANGE_MIB = 32
 RUN = "the run"
+TOO_SHORT = "too short to time"
 
 
 def figures_of(old: RunRecord, new: RunRecord, tolerance: Tolerance) -> Iterator[Figure]:
@@ -29,14 +32,18 @@ def figures_of(old: RunRecord, new: RunRecord, tolerance: Tolerance) -> Iterator
         if after:
             yield from _metrics(title, before, after, tolerance)
         if before and after:
-            yield _speed(title, before, after, tolerance.speed, unlike)
+            yield from _speeds(title, before, after, tolerance.speed, unlike)
             yield Figure(title, "waiting for input", "input wait", before.input_wait, after.input_wait, "shown")
             yield Figure(title, "epochs", "count", before.last_epoch, after.last_epoch, "shown")
             if not after.test:  # There, the peak so far depends on the tests before it.
                 yield _memory(title, "peak GPU memory", before.peak_mib, after.peak_mib, tolerance.memory, unlike)
-    peaks = {test.name: test.peak_mib for test in old.tests}
-    for test in new.tests:
-        yield _memory(test.name, "peak GPU memory", peaks.get(test.name), test.peak_mib, tolerance.memory, unlike)
+    olds, news = ({test.name: test.peak_mib for test in each.tests} for each in (old, new))
+    for test in olds | news:
+        why_not = unlike or ("" if test in olds else "not in the baseline")
+        figure = _memory(test, "peak GPU memory", olds.get(test), news.get(test), tolerance.memory, why_not)
+        # A test that is renamed or skipped would leave the comparison unseen.
+        is_missed = test not in news and olds[test] > LEAST_MEMORY_CHANGE_MIB and not unlike
+        yield replace(figure, verdict="missing") if is_missed and isinstance(tolerance.memory, Percent) else figure
     yield from _whole_run(old, new, tolerance.memory, unlike)
 
 
@@ -74,14 +81,27 @@ def _of_metric(name: str, old: float | None, new: float | None, tolerance: Toler
     return verdict if direction or verdict == "within" else "unclear"
 
 
-def _speed(title: str, before: FitRecord, after: FitRecord, tolerance: Percent | str, unlike: str) -> Figure:
-    olds, news = before.known_speeds, after.known_speeds
+def _speeds(title: str, before: FitRecord, after: FitRecord, tolerance: Percent | str, unlike: str) -> Iterator[Figure]:
+    is_short = speed.is_too_short(after)
+    why_not = unlike or (TOO_SHORT if is_short else "")
+    if speed.differ_in_steps(before, after):
+        why_not = f"an epoch has {after.steps_per_epoch} steps, not {before.steps_per_epoch}"
+    yield _speed(title, "steps a second", before.known_speeds, after.known_speeds, tolerance, why_not)
+    olds, news = speed.epoch_speeds(before, after)
+    if olds and news:
+        is_short = is_short and len(after.epochs[1:]) / statistics.median(news) < speed.LEAST_STEADY_S
+        rate = _speed(title, "seconds an epoch", olds, news, tolerance, unlike or (TOO_SHORT if is_short else ""))
+        yield replace(rate, old=1 / statistics.median(olds), new=1 / statistics.median(news))
+
+
+def _speed(
+    title: str, name: str, olds: Sequence[float], news: Sequence[float], tolerance: Percent | str, why_not: str
+) -> Figure:
     old, new = (statistics.median(each) if each else None for each in (olds, news))
-    reason = unlike or ("too short to time" if not (old and new) or speed.is_too_short(after) else "")
-    if reason or not (old and new and isinstance(tolerance, Percent)):
-        return Figure(title, "steps a second", "speed", old, new, "shown", reason)
+    if why_not or not (old and new and isinstance(tolerance, Percent)):
+        return Figure(title, name, "speed", old, new, "shown", why_not or ("" if old and new else TOO_SHORT))
     allowed = tolerance.value / 100 + speed.room_for_noise(olds, news)
-    return Figure(title, "steps a second", "speed", old, new, _verdict(old - new, old * allowed))
+    return Figure(title, name, "speed", old, new, _verdict(old - new, old * allowed))
 
 
 def _memory(
