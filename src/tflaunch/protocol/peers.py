@@ -98,6 +98,7 @@ class Peers:
         return [rank for rank in range(1, len(self.addresses)) if rank not in self.links]
 
     def _host(self, deadline: float) -> list[int]:
+        gave_up = set()
         with _listen(self.addresses[0]) as listener:
             while self._missing() and (left := deadline - time.monotonic()) > 0:
                 listener.settimeout(left)
@@ -105,10 +106,12 @@ class Peers:
                     self._admit(listener.accept()[0])
                 for rank in self.with_news():  # Nobody speaks before the start, so this one gave up.
                     self.links.pop(rank).close()
+                    gave_up.add(rank)
                 if self._missing():
                     self._announce()
         self._announce()
-        return self._missing()
+        # One that started earlier has given up earlier, for the same cause.
+        return [rank for rank in self._missing() if rank not in gave_up] or self._missing()
 
     def _admit(self, link: socket.socket) -> None:
         with contextlib.suppress(OSError, ValueError, TypeError):

@@ -251,6 +251,19 @@ def test_every_waiting_worker_names_the_one_that_is_missing(cpu):
         assert f"error: worker 2 ({addresses[2]}) did not connect within 5s" in said
 
 
+def test_a_worker_that_came_and_gave_up_is_not_named_with_the_missing_one(cpu):
+    addresses = free_addresses(3)
+
+    def start(rank, timeout):
+        environ = {"TF_CONFIG": cluster_of(addresses, rank).tf_config}
+        return cpu.start("run", "--set", f"workers.timeout={timeout}", "--", "true", env=environ)
+
+    chief = start(0, "6s")
+    assert any("waiting up to" in line for line in chief.stderr)
+    assert start(1, "0.5s").wait() == 75
+    assert f"error: worker 2 ({addresses[2]}) did not connect" in chief.stderr.read()
+
+
 def test_a_missing_chief_is_named(cpu):
     addresses = free_addresses(2)
     environ = {"TF_CONFIG": cluster_of(addresses, 1).tf_config}
