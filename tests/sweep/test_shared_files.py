@@ -36,6 +36,19 @@ while not os.path.exists("wrote-b"):
     time.sleep(0.02)
 print(open("vocabulary").read(), open("best").read())
 """
+# Each step waits for the one before it, which is the other trial's.
+TAKING_TURNS = """
+import os, sys, time
+steps = sys.argv[1].split("+")
+for step in steps:
+    number, mode = int(step[0]), step[1:]
+    while number and not os.path.exists(f"done-{number - 1}"):
+        time.sleep(0.02)
+    file = open("log", mode.replace("u", "r+").replace("o", "w"))
+    if mode in "wa":
+        file.write(step), file.close()
+    open(f"done-{number}", "w").close()
+"""
 SAVING = """
 import sys, keras, tensorflow as tf
 value = keras.initializers.Constant(int(sys.argv[1]))
@@ -97,6 +110,18 @@ def test_a_trial_that_would_read_anothers_file_for_its_own_fails(two):
     assert [each["status"] for each in json.loads(finished.stdout)] == [78, 0]
     assert "this trial wrote best, and trial-1 has replaced it" in (two.dir / "sweeps/t/trial-0/log").read_text()
     assert "the same b" in (two.dir / "sweeps/t/trial-1/log").read_text()
+
+
+def test_a_trial_appends_to_its_own_version(two):
+    two.write("t.py", TAKING_TURNS)
+    assert sweep(two, over="x=0w+2a+4a,1w+3a").returncode == 0
+    assert kept(two, "log") == {"trial-0": "0w2a4a", "trial-1": "1w3a"}
+
+
+@pytest.mark.parametrize("steps", ["0w+2r,1o", "0w+2u,1w"], ids=["only opened by the other", "updated"])
+def test_other_ways_to_use_anothers_file_fail_too(two, steps):
+    two.write("t.py", TAKING_TURNS)
+    assert [each["status"] for each in json.loads(sweep(two, "--json", over=f"x={steps}").stdout)] == [78, 0]
 
 
 @pytest.mark.slow

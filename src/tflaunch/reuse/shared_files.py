@@ -23,6 +23,7 @@ class Writers:
         self.log = Log(sweep / WRITERS)
         self.project = self.log.header.project
         self.last: dict[str, str] = {}
+        self._all: dict[str, set[str]] = {}
         self.catch_up()
 
     @staticmethod
@@ -37,7 +38,9 @@ class Writers:
         Log.create(sweep / WRITERS, header, entries)
 
     def catch_up(self) -> None:
-        self.last.update((name, trial) for _, name, trial in self.log.read_more())
+        for _, name, trial in self.log.read_more():
+            self.last[name] = trial
+            self._all.setdefault(name, set()).add(trial)
 
     def take(self, name: str, trial: str, *, in_place: bool) -> None:
         """What is about to be overwritten `in_place` is moved, not copied, as its trial may still be writing to it."""
@@ -47,15 +50,23 @@ class Writers:
                 self._keep(name, writer, shutil.move if in_place else shutil.copy2)
                 self._kept(name, trial).unlink(missing_ok=True)
 
+    def take_back(self, name: str, trial: str) -> None:
+        """Put that trial's version in its place again, if another has replaced it."""
+        path, kept = self.project.path_of(name), self._kept(name, trial)
+        if (writer := self.last.get(name, trial)) != trial and kept.is_file():
+            self.log.add((WROTE, name, trial))
+            self._keep(name, writer, shutil.move)
+            (shutil.copy2 if kept.stat().st_nlink > 1 else shutil.move)(str(kept), path)
+
     def is_as_written(self, name: str, trial: str) -> bool:
         path, kept = self.project.path_of(name), self._kept(name, trial)
-        if self.last.get(name, trial) == trial or not _has_data(path):
+        if self.last.get(name, trial) == trial or not os.path.isfile(path):
             return True
-        return kept.is_file() and filecmp.cmp(kept, path, shallow=False)
+        return filecmp.cmp(kept, path, shallow=False) if kept.is_file() else not _has_data(path)
 
     def conclude(self) -> list[str]:
         """Give the last writers their versions too. Returns the files that several trials have written."""
-        shared = dict.fromkeys(name for _, name, trial in self.log.entries if trial != self.last[name])
+        shared = (name for name, trials in self._all.items() if len(trials) > 1)
         names = [name for name in shared if self._keep(name, self.last[name], shutil.copy2)]
         self.log.path.touch()
         return names
@@ -72,7 +83,7 @@ class Writers:
         transfer(path, str(kept))
         # A cache that each trial writes anew takes its room once.
         if kept.stat().st_size >= LEAST_BYTES_TO_LINK:
-            others = {self._kept(name, each) for _, file, each in self.log.entries if file == name and each != trial}
+            others = (self._kept(name, each) for each in self._all[name] - {trial})
             if twin := next((each for each in others if each.is_file() and filecmp.cmp(each, kept, False)), None):
                 kept.unlink()
                 os.link(twin, kept)

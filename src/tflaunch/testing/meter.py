@@ -55,12 +55,13 @@ class Meter:
             vars(sys).pop(name, None)
         if not memory.held():
             return
-        if used.current_mib >= 1:
+        if (left := used.current_mib) >= 1:
             test.funcargs = dict.fromkeys(test.funcargs)
             gc.collect()
-        test.user_properties += [(PEAK, used.peak_mib), (LEFT, used.current_mib)]
-        if used.current_mib >= 1:
-            self._left_mib[test.nodeid] = used.current_mib
+            left = used.current_mib
+        test.user_properties += [(PEAK, used.peak_mib), (LEFT, left)]
+        if left >= 1:
+            self._left_mib[test.nodeid] = left
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Iterator[None]:

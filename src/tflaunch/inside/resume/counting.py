@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,15 +11,28 @@ from tflaunch.inside.resume.values.reach import Reach
 
 
 class Counted:
+    """`taken` leaves out the items that went to another of these, as moving that one on takes them again."""
+
+    _thread = threading.local()
+
     def __init__(self, iterator: Iterator[Any]) -> None:
-        self.iterator, self.taken = iterator, 0
+        self.iterator, self.taken, self.is_used = iterator, 0, False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # Keras asks whether its input is a generator.
+        return type(self.iterator)
 
     def __iter__(self) -> Counted:
         return self
 
     def __next__(self) -> Any:
-        self.taken += 1
-        return next(self.iterator)
+        is_nested = getattr(self._thread, "is_taking", False)
+        self.taken += not is_nested
+        self.is_used = self._thread.is_taking = True
+        try:
+            return next(self.iterator)
+        finally:
+            self._thread.is_taking = is_nested
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.iterator, name)

@@ -138,10 +138,14 @@ class LoopState:
 
     def _restore_iterators(self, saved: dict[str, Any], steps_run: int) -> None:
         in_order = iter(self._iterators.values())
-        unplaced = []
         states = {id(each): self._state_of(each) for each in self._iterators.values()}
-        for entry in saved["iterators"]:
-            iterator = self._iterators.get(Place(*entry["place"])) if entry["place"] else next(in_order, None)
+        found = [
+            (entry, self._iterators.get(Place(*entry["place"])) if entry["place"] else next(in_order, None))
+            for entry in saved["iterators"]
+        ]
+        # One of a class of its own may take from a counted one, which may take from a generator that is not counted.
+        found.sort(key=lambda pair: ("taken" not in pair[0]) if isinstance(pair[1], Counted) else -1)
+        for entry, iterator in found:
             if iterator is None:
                 self._job.notice("warning: an iterator of the loop's is not moved on, as the script no longer has it")
             elif entry["position"] is not None:
@@ -150,14 +154,10 @@ class LoopState:
                 _skip(iterator, operator.length_hint(iterator) - entry["left"])
             elif "taken" in entry:
                 _skip(iterator, entry["taken"] - getattr(iterator, "taken", 0))
-            else:
-                unplaced.append(iterator)
-        # One that has moved by now feeds another of them.
-        for iterator in (each for each in unplaced if self._state_of(each) == states[id(each)]):
-            if (count := saved["epoch"] - steps_run) > 0:
-                iterator = iterator.iterator if isinstance(iterator, Counted) else iterator
-                self._job.notice(f"skipping {count} items of the loop's {type(iterator).__name__}, one for each step")
-                _skip(iterator, count)
+            elif (count := saved["epoch"] - steps_run) > 0 and self._state_of(iterator) == states[id(iterator)]:
+                kind = iterator.__class__.__name__
+                self._job.notice(f"skipping {count} items of the loop's {kind}, one for each step")
+                _skip(iterator.iterator if isinstance(iterator, Counted) else iterator, count)
 
     def _positions(self) -> Iterator[dict[str, Any]]:
         """Of the iterators that the loop has used. The position of any but a tf.data iterator is None."""
@@ -168,7 +168,7 @@ class LoopState:
                     yield {"place": place, "position": np.frombuffer(position, np.uint8)}
                     continue
                 self._unserializable.add(id(iterator))
-            if is_kept and isinstance(iterator, Counted) and iterator.taken:
+            if is_kept and isinstance(iterator, Counted) and iterator.is_used:
                 yield {"place": place, "position": None, "taken": iterator.taken}
             elif is_kept and hasattr(iterator, "__length_hint__"):
                 yield {"place": place, "position": None, "left": operator.length_hint(iterator)}
@@ -177,7 +177,6 @@ class LoopState:
 
     def _state_of(self, iterator: Any) -> object:
         """None if it does not show whether it has moved."""
-        iterator = iterator.iterator if isinstance(iterator, Counted) else iterator
         if not isinstance(iterator, types.GeneratorType) or iterator.gi_yieldfrom:
             return None
         frame = iterator.gi_frame

@@ -66,6 +66,8 @@ def _audit_hook(watcher: Watcher) -> Callable[[str, tuple[Any, ...]], None]:
         path, is_reading = _absolute(path), flags & os.O_ACCMODE == os.O_RDONLY
         if not (is_reading and path in watcher.seen) or (trial and path in trial.written):
             author = _caller(frame)
+            if flags & os.O_APPEND and trial and path in trial.written:
+                trial.before_appending(path)
             if not (is_reading and author is Author.TFLAUNCH):
                 watcher.opened(path, flags, author is Author.PROJECT)
             if flags & os.O_TRUNC and author is not Author.TFLAUNCH:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,8 +21,8 @@ class TrialFiles:
     def __init__(self, job: Job, folder: Path) -> None:
         self._job, self._trial, self._writers = job, folder.name, Writers(folder.parent)
         self._thread = threading.local()
-        # By this process.
-        self.written: set[str] = set()
+        # By this process, each with the size of the writers' log when it was last found to be this trial's.
+        self.written: dict[str, int] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -29,11 +30,19 @@ class TrialFiles:
         return getattr(self._thread, "is_busy", False)
 
     def before_replacing(self, path: str, *, in_place: bool) -> None:
-        self.written.add(path)
+        self.written[path] = 0
         with self._taking_turn():
             self._writers.take(self._writers.project.name_of(path), self._trial, in_place=in_place)
 
+    def before_appending(self, path: str) -> None:
+        with self._taking_turn():
+            self._writers.take_back(self._writers.project.name_of(path), self._trial)
+
     def before_reading(self, path: str) -> None:
+        size = os.path.getsize(self._writers.log.path)
+        if self.written[path] == size:
+            return
+        self.written[path] = size
         name = self._writers.project.name_of(path)
         with self._taking_turn():
             if not self._writers.is_as_written(name, self._trial):

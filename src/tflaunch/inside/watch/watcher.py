@@ -88,8 +88,7 @@ class Watcher:
                 self.add((fingerprint.PACKAGE, name, [self.project.name_of(site), package_state(name, site)]))
 
     def read(self, path: str, by_project: bool = True) -> None:
-        if self.trial and path in self.trial.written:
-            self.trial.before_reading(path)
+        self._check_is_own(path)
         if path in self.seen or not self._counts(path, by_project):
             return
         self.seen.add(path)
@@ -108,6 +107,7 @@ class Watcher:
             self.add((fingerprint.DATA, name, None))
 
     def update(self, path: str, by_project: bool = True) -> None:
+        self._check_is_own(path)
         if path in self._written or not self._counts(path, by_project):
             return
         if (state := inputs.file_state(path)) and state[0]:
@@ -211,6 +211,10 @@ class Watcher:
 
     def has_rewritten(self, name: str) -> bool:
         return self.project.path_of(name) in self._written
+
+    def _check_is_own(self, path: str) -> None:
+        if self.trial and path in self.trial.written:
+            self.trial.before_reading(path)
 
     def _write(self, lines: bytes) -> None:
         for file in self._files:

@@ -82,16 +82,16 @@ def _of_metric(name: str, old: float | None, new: float | None, tolerance: Toler
 
 
 def _speeds(title: str, before: FitRecord, after: FitRecord, tolerance: Percent | str, unlike: str) -> Iterator[Figure]:
-    is_short = speed.is_too_short(after)
-    why_not = unlike or (TOO_SHORT if is_short else "")
-    if speed.differ_in_steps(before, after):
-        why_not = f"an epoch has {after.steps_per_epoch} steps, not {before.steps_per_epoch}"
-    yield _speed(title, "steps a second", before.known_speeds, after.known_speeds, tolerance, why_not)
+    few_steps = speed.is_too_short(after)
+    why_not = unlike or (TOO_SHORT if few_steps else "")
+    changed = f"an epoch has {after.steps_per_epoch} steps, not {before.steps_per_epoch}"
+    of_steps = changed if speed.differ_in_steps(before, after) else why_not
+    yield _speed(title, "steps a second", before.known_speeds, after.known_speeds, tolerance, of_steps)
     olds, news = speed.epoch_speeds(before, after)
     if olds and news:
-        is_short = is_short and len(after.epochs[1:]) / statistics.median(news) < speed.LEAST_STEADY_S
-        rate = _speed(title, "seconds an epoch", olds, news, tolerance, unlike or (TOO_SHORT if is_short else ""))
-        yield replace(rate, old=1 / statistics.median(olds), new=1 / statistics.median(news))
+        old_s, new_s = 1 / statistics.median(olds), 1 / statistics.median(news)
+        of_epochs = unlike if new_s * len(after.epochs[1:]) >= speed.LEAST_STEADY_S else why_not
+        yield replace(_speed(title, "seconds an epoch", olds, news, tolerance, of_epochs), old=old_s, new=new_s)
 
 
 def _speed(

@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import inspect
 import signal
 import threading
 import time
@@ -57,6 +58,22 @@ def loop_that_takes_several_items_in_a_step():
         if step == 3:
             stop()
     return seen, type(doubles).__name__, next(numbers)
+
+
+@scenario
+def loop_whose_generators_feed_one_another():
+    def pairs():
+        while True:
+            yield next(a_source), next(z_source)
+
+    a_source, z_source = (number for number in range(99)), map(abs, range(99))
+    batches, weight, seen = pairs(), tf.Variable(1.0), []
+    for step in tflaunch.steps(6, weight=weight):
+        seen += [*next(batches), *next(batches), next(a_source), inspect.isgenerator(batches)]
+        note("step", step)
+        if step == 3:
+            stop()
+    return seen
 
 
 @scenario
