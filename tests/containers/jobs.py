@@ -46,7 +46,8 @@ print("PROBE", json.dumps({"gpus": len(gpus), "granted": granted.value, "limits"
 def add_pytest(folder):
     """For an image that lacks it. In the working folder, `-m pytest` finds it."""
     site = Path(pytest.__file__).parent.parent
-    for package in ("pytest", "_pytest", "pluggy", "iniconfig", "pygments", "xdist", "execnet"):
+    [pluggy] = site.glob("pluggy-*.dist-info")
+    for package in ("pytest", "_pytest", "pluggy", "iniconfig", "pygments", "xdist", "execnet", pluggy.name):
         shutil.copytree(site / package, folder / package)
     shutil.copy(site / "py.py", folder)
 

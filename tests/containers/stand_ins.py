@@ -43,6 +43,8 @@ def derive(engine, base, folder, *changes, entrypoint=None, files=None):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
         file.chmod(0o755)
+    if (folder / "app").exists():
+        (folder / "app").chmod(0o777)  # As in the real image. The copy would replace its mode.
     changes += (f"ENTRYPOINT {json.dumps(entrypoint)}",) if entrypoint else ()
     container = engine.docker("create", base, "true").stdout.strip()
     engine.docker("cp", f"{folder}/.", f"{container}:/")

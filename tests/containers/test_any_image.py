@@ -12,6 +12,7 @@ from tests.containers.engine import BASE
 from tests.containers.jobs import AWKWARD, AWKWARD_ENV, add_pytest, awkward_spec, printed
 from tests.containers.stand_ins import CUDA_FOLDER, PREFIX, derive, with_tensorflow
 from tests.support import wait_until
+from tests.testing.test_plugin import MARKED, NOTING
 
 # Like conda's, it puts Python on PATH. It also stays as the job's parent, passes no signal on, and splits words.
 ACTIVATE = f"""#!/bin/sh
@@ -130,24 +131,15 @@ def test_expect_compares_the_images_versions(host, python38, keras3):
 
 
 def test_pytest_has_the_plugin_in_an_image_without_tflaunch(host, keras3):
-    tests = """
-        import os, pytest
-
-        @pytest.mark.parametrize("number", range(2))
-        def test_one(number):
-            assert os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-") == 1
-
-        @pytest.mark.gpus(2)
-        def test_two():
-            assert os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-") == 2
-    """
-    host.write("test_gpus.py", tests)
+    host.write("conftest.py", NOTING)
+    host.write("test_gpus.py", MARKED)
     add_pytest(host.dir)
     options = "-pxdist.plugin", "-nauto", "--strict-markers", "test_gpus.py"
     done = run(host, keras3, "--gpus", "0,2", "-m", "pytest", *options)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 workers" in done.stdout
-    assert "3 passed" in done.stdout
+    notes = map(json.loads, (host.dir / "notes").read_text().splitlines())
+    first, second = host.uuid(0), host.uuid(2)
+    assert {(worker, *gpus) for _, worker, gpus, _ in notes} == {("gw0", first), ("gw1", second), (None, first, second)}
 
 
 @pytest.mark.full
