@@ -39,15 +39,20 @@ print(open("vocabulary").read(), open("best").read())
 # Each step waits for the one before it, which is the other trial's.
 TAKING_TURNS = """
 import os, sys, time
-steps = sys.argv[1].split("+")
+steps, files = sys.argv[1].split("+"), []
 for step in steps:
     number, mode = int(step[0]), step[1:]
     while number and not os.path.exists(f"done-{number - 1}"):
         time.sleep(0.02)
     file = open("log", mode.replace("u", "r+").replace("o", "w"))
+    files.append(file)
     if mode in "wa":
         file.write(step), file.close()
     open(f"done-{number}", "w").close()
+if mode == "o":
+    while not os.path.exists("done-1"):
+        time.sleep(0.02)
+    file.write(step)
 """
 SAVING = """
 import sys, keras, tensorflow as tf
@@ -55,6 +60,28 @@ value = keras.initializers.Constant(int(sys.argv[1]))
 model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, bias_initializer=value)])
 model.save("model.keras"), model.save_weights("model.weights.h5")
 tf.train.Checkpoint(bias=tf.Variable(int(sys.argv[1]))).write("state")
+"""
+# Trial 0 saves its best model, trial 1 replaces that, and then trial 0 saves a checkpoint and fails.
+RESUMING = """
+import os, sys, time, keras, numpy as np
+value = int(sys.argv[1])
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+def take_turn(epoch, logs):
+    if value == 0 and epoch == 1:
+        open("saved-0", "w").close(), wait_for("saved-1")
+    elif value == 0 and epoch == 3 and not os.path.exists("failed"):
+        open("failed", "w").close(), sys.exit(1)
+start = keras.initializers.Constant(value)
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer=start)])
+model.compile(keras.optimizers.SGD(0.0), "mse")
+best = keras.callbacks.ModelCheckpoint("best.keras", "loss", save_best_only=True)
+value and wait_for("saved-0")
+turns = keras.callbacks.LambdaCallback(on_epoch_begin=take_turn)
+model.fit(np.ones((2, 1)), np.ones((2, 1)), epochs=5, verbose=0, callbacks=[best, turns])
+print("loaded", keras.models.load_model("best.keras").get_weights()[0].item())
+open(f"saved-{value}", "w").close()
 """
 LOADING = """
 import keras, tensorflow as tf
@@ -118,6 +145,12 @@ def test_a_trial_appends_to_its_own_version(two):
     assert kept(two, "log") == {"trial-0": "0w2a4a", "trial-1": "1w3a"}
 
 
+def test_trials_that_hold_one_file_open_have_their_own(two):
+    two.write("t.py", TAKING_TURNS)
+    assert sweep(two, over="x=0o,1o").returncode == 0
+    assert kept(two, "log") == {"trial-0": "0o", "trial-1": "1o"}
+
+
 @pytest.mark.parametrize("steps", ["0w+2r,1o", "0w+2u,1w"], ids=["only opened by the other", "updated"])
 def test_other_ways_to_use_anothers_file_fail_too(two, steps):
     two.write("t.py", TAKING_TURNS)
@@ -129,3 +162,12 @@ def test_models_that_keras_and_tensorflow_save_are_kept(cpu):
     cpu.write("t.py", SAVING)
     assert sweep(cpu, over="x=1,2").returncode == 0
     assert cpu.run("python", "-c", LOADING).stdout == "1.0 1.0 1\n2.0 2.0 2\n"
+
+
+@pytest.mark.slow
+def test_a_checkpoint_holds_the_trials_own_best_model(cpu):
+    cpu.write("t.py", RESUMING)
+    cpu.write("devices.yaml", "{checkpoint: {dir: ck, on_change: resume}, sweep: {parallel: 2}}")
+    assert sweep(cpu, over="x=0,1").returncode == 1
+    assert "1 to resume" in sweep(cpu, over="x=0,1").stderr
+    assert "loaded 0.0" in (cpu.dir / "sweeps/t/trial-0/log").read_text()

@@ -58,11 +58,13 @@ class Writers:
             self._keep(name, writer, shutil.move)
             (shutil.copy2 if kept.stat().st_nlink > 1 else shutil.move)(str(kept), path)
 
+    def version_of(self, name: str, trial: str) -> str:
+        """Where that trial's is, if it has one."""
+        return self.project.path_of(name) if self.last.get(name, trial) == trial else str(self._kept(name, trial))
+
     def is_as_written(self, name: str, trial: str) -> bool:
-        path, kept = self.project.path_of(name), self._kept(name, trial)
-        if self.last.get(name, trial) == trial or not os.path.isfile(path):
-            return True
-        return filecmp.cmp(kept, path, shallow=False) if kept.is_file() else not _has_data(path)
+        path, own = self.project.path_of(name), self.version_of(name, trial)
+        return own == path or not _is_output(path) or (os.path.isfile(own) and filecmp.cmp(own, path, shallow=False))
 
     def conclude(self) -> list[str]:
         """Give the last writers their versions too. Returns the files that several trials have written."""
@@ -76,7 +78,7 @@ class Writers:
 
     def _keep(self, name: str, trial: str, transfer: Callable[[str, str], object]) -> bool:
         path, kept = self.project.path_of(name), self._kept(name, trial)
-        if not _has_data(path):
+        if not _is_output(path):
             return False
         kept.parent.mkdir(parents=True, exist_ok=True)
         kept.unlink(missing_ok=True)
@@ -90,5 +92,6 @@ class Writers:
         return True
 
 
-def _has_data(path: str) -> bool:
-    return os.path.isfile(path) and not os.path.islink(path) and os.path.getsize(path) > 0
+def _is_output(path: str) -> bool:
+    """A lock works only while all have the same file."""
+    return os.path.isfile(path) and not os.path.islink(path) and not path.lower().endswith(("lock", ".lck"))

@@ -69,6 +69,9 @@ LOOPS = {
     "loop_over_a_generator_with_an_unbuilt_model": Expected(repeats_steps=True),
     "loop_that_takes_several_items_in_a_step": Expected(),
     "loop_whose_generators_feed_one_another": Expected(),
+    "loop_that_shares_random_numbers_with_its_generator": Expected(
+        warning="`batches` gave other items", is_exact=False
+    ),
     "finished_loop_whose_last_values_are_used": Expected(),
     "finished_loop_with_a_running_total": Expected(),
     "loop_that_changes_the_scripts_values": Expected(),
@@ -150,6 +153,7 @@ def test_a_hand_written_loop(check):
     names += ("loop_with_a_scaler_a_large_array_and_objects", "loop_that_changes_what_its_trace_has_read")
     names += (
         "loop_whose_generators_feed_one_another",
+        "loop_that_shares_random_numbers_with_its_generator",
         "loop_that_draws_with_a_seed",
         "finished_loop_with_state_that_cannot_be_saved",
         "loop_whose_handler_sets_a_flag",

@@ -17,6 +17,7 @@ class Counted:
 
     def __init__(self, iterator: Iterator[Any]) -> None:
         self.iterator, self.taken, self.is_used = iterator, 0, False
+        self.last: object = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # Keras asks whether its input is a generator.
@@ -30,9 +31,11 @@ class Counted:
         self.taken += not is_nested
         self.is_used = self._thread.is_taking = True
         try:
-            return next(self.iterator)
+            item = next(self.iterator)
         finally:
             self._thread.is_taking = is_nested
+        self.last = self.last if is_nested else item
+        return item
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.iterator, name)

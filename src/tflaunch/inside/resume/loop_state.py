@@ -30,6 +30,11 @@ from tflaunch.inside.resume.values.passes import Passes
 from tflaunch.inside.resume.values.reach import Holder, Place, Reach
 from tflaunch.inside.runtime.seeds import SharedSeed
 
+OTHER_ITEMS = (
+    "warning: `{}` gave other items as it was read again, so the numbers may differ from an uninterrupted run's; "
+    "give it a seeded random generator that the loop does not use"
+)
+
 
 class LoopState:
     def __init__(self, job: Job, numbers: range, named: dict[str, object], caller: types.FrameType) -> None:
@@ -154,6 +159,8 @@ class LoopState:
                 _skip(iterator, operator.length_hint(iterator) - entry["left"])
             elif "taken" in entry:
                 _skip(iterator, entry["taken"] - getattr(iterator, "taken", 0))
+                if Digest(getattr(iterator, "last", None)).fixed != entry["last"] and not saved["finished"]:
+                    self._job.notice(OTHER_ITEMS.format(self._reach.label_of(Place(*entry["place"]))))
             elif (count := saved["epoch"] - steps_run) > 0 and self._state_of(iterator) == states[id(iterator)]:
                 kind = iterator.__class__.__name__
                 self._job.notice(f"skipping {count} items of the loop's {kind}, one for each step")
@@ -169,7 +176,7 @@ class LoopState:
                     continue
                 self._unserializable.add(id(iterator))
             if is_kept and isinstance(iterator, Counted) and iterator.is_used:
-                yield {"place": place, "position": None, "taken": iterator.taken}
+                yield {"place": place, "position": None, "taken": iterator.taken, "last": Digest(iterator.last).fixed}
             elif is_kept and hasattr(iterator, "__length_hint__"):
                 yield {"place": place, "position": None, "left": operator.length_hint(iterator)}
             elif is_kept and ((now := self._state_of(iterator)) is None or now != self._iterators_at_start[place]):

@@ -22,6 +22,7 @@ from tflaunch.inside import snapshot
 from tflaunch.inside.cluster.agreeing import is_chief
 from tflaunch.inside.compat.model import ModelAdapter
 from tflaunch.inside.job import Job
+from tflaunch.inside.watch.hooks import watcher_of
 from tflaunch.protocol.files import atomic_write
 from tflaunch.reuse.inputs import file_state, has_contents, is_same_file
 
@@ -68,7 +69,9 @@ class ModelFiles:
         names = [name for each in ENDINGS for name in glob.glob(pattern + each) if os.path.isfile(name)]
         if FIELD.search(path):  # A file for each epoch is too much to copy.
             return {"states": {os.path.relpath(name): file_state(name) for name in names}}
-        read = {name[len(path) :]: functools.partial(_contents_of, name) for name in names}
+        trial = watcher_of(self._job).trial
+        own = {name[len(path) :]: trial.own_version(name) if trial else name for name in names}
+        read = {end: functools.partial(_contents_of, name) for end, name in own.items() if os.path.isfile(name)}
         return {"contents": {end: snapshot.Later(each) if finished else np.array(each()) for end, each in read.items()}}
 
 

@@ -34,6 +34,10 @@ class TrialFiles:
         with self._taking_turn():
             self._writers.take(self._writers.project.name_of(path), self._trial, in_place=in_place)
 
+    def own_version(self, path: str) -> str:
+        with self._taking_turn():
+            return self._writers.version_of(self._writers.project.name_of(os.path.normpath(path)), self._trial)
+
     def before_appending(self, path: str) -> None:
         with self._taking_turn():
             self._writers.take_back(self._writers.project.name_of(path), self._trial)

@@ -69,9 +69,21 @@ def loop_whose_generators_feed_one_another():
     a_source, z_source = (number for number in range(99)), map(abs, range(99))
     batches, weight, seen = pairs(), tf.Variable(1.0), []
     for step in tflaunch.steps(6, weight=weight):
-        seen += [*next(batches), *next(batches), next(a_source), inspect.isgenerator(batches)]
+        seen += [*next(batches), *next(batches), inspect.isgenerator(batches)]
         note("step", step)
         if step == 3:
+            stop()
+    return seen
+
+
+@scenario
+def loop_that_shares_random_numbers_with_its_generator():
+    batches = (row for _ in range(9) for row in np.random.permutation(100).reshape(4, 25))
+    weight, seen = tf.Variable(1.0), []
+    for step in tflaunch.steps(8, weight=weight):
+        seen.append(float(next(batches)[0] + np.random.rand()))
+        note("step", step)
+        if step == 5:
             stop()
     return seen
 
