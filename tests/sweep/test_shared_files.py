@@ -157,14 +157,14 @@ def test_other_ways_to_use_anothers_file_fail_too(two, steps):
     assert [each["status"] for each in json.loads(sweep(two, "--json", over=f"x={steps}").stdout)] == [78, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_models_that_keras_and_tensorflow_save_are_kept(cpu):
     cpu.write("t.py", SAVING)
     assert sweep(cpu, over="x=1,2").returncode == 0
     assert cpu.run("python", "-c", LOADING).stdout == "1.0 1.0 1\n2.0 2.0 2\n"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_checkpoint_holds_the_trials_own_best_model(cpu):
     cpu.write("t.py", RESUMING)
     cpu.write("devices.yaml", "{checkpoint: {dir: ck, on_change: resume}, sweep: {parallel: 2}}")
