@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -92,7 +93,8 @@ def _fit_from(events: Sequence[_Event], earlier: Sequence[FitRecord]) -> FitReco
         if event.end:
             fit = replace(fit, **asdict(event.end))
         if event.resume:
-            before = next((each for each in earlier if _agrees(each, event.restored)), fit)
+            # Two fits may begin alike.
+            before = max([fit, *earlier], key=functools.partial(_agreement, event.restored))
             # The earlier record has more about those epochs than the checkpoint: their speed, and earlier resumes.
             known = {epoch.epoch: epoch for epoch in before.epochs}
             resumes = [each for each in before.resumes if each < event.resume]
@@ -104,8 +106,8 @@ def _fit_from(events: Sequence[_Event], earlier: Sequence[FitRecord]) -> FitReco
     return replace(fit, epochs=tuple(each for each in epochs if each.epoch in numbers))
 
 
-def _agrees(fit: FitRecord, restored: Sequence[Epoch]) -> bool:
-    """Whether the checkpoint came from this fit. Only the numbers can tell, as any run may have left the record."""
+def _agreement(restored: Sequence[Epoch], fit: FitRecord) -> int:
+    """How many values show that the checkpoint came from this fit. Any run may have left the record."""
     metrics = {epoch.epoch: epoch.metrics for epoch in restored}
     pairs = [
         (value, metrics[epoch.epoch][name])
@@ -113,4 +115,4 @@ def _agrees(fit: FitRecord, restored: Sequence[Epoch]) -> bool:
         for name, value in epoch.metrics.items()
         if name in metrics.get(epoch.epoch, ())
     ]
-    return bool(pairs) and all(ours == theirs for ours, theirs in pairs)
+    return len(pairs) if all(ours == theirs for ours, theirs in pairs) else 0
