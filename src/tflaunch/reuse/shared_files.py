@@ -87,8 +87,9 @@ class Writers:
         if kept.stat().st_size >= LEAST_BYTES_TO_LINK:
             others = (self._kept(name, each) for each in self._all[name] - {trial})
             if twin := next((each for each in others if each.is_file() and filecmp.cmp(each, kept, False)), None):
-                kept.unlink()
-                os.link(twin, kept)
+                with contextlib.suppress(OSError):  # Not every file system has hard links.
+                    os.link(twin, f"{kept}.link")
+                    os.replace(f"{kept}.link", kept)
         return True
 
 
