@@ -6,9 +6,9 @@ import pytest
 
 from tests.inside.replicas.test_on_gpus import simulating
 from tests.simulator import gpu_line
-from tflaunch.inside.watch.out_of_memory import VALIDATION, Call, Facts, changes, explanation
+from tflaunch.inside.watch.out_of_memory import Call, Facts, changes, explanation
 
-FIT = Call("`fit`", "train.py:9", weights_mib=100, optimizer_mib=200, batch_size=64, is_float32=True)
+FIT = Call("fit", "train.py:9", weights_mib=100, optimizer_mib=200, batch_size=64, is_float32=True)
 FULL = Facts(peak_mib=15000, limit_mib=None, total_mib=16384, others_mib=0, asked_for=None, call=FIT)
 # No biases and no XLA, so that the simulated driver can run it. One batch's activations need about 500 MiB.
 LARGE_BATCH = """
@@ -43,7 +43,7 @@ print(same.predict(x, batch_size=16, verbose=0).shape, tf.config.experimental.ge
         (FULL, "memory: {microbatch: auto}"),
         (FULL._replace(peak_mib=2000, others_mib=14000), "gpus: {idle: true, wait: 1h}"),
         (FULL._replace(call=FIT._replace(why_whole="batch norm")), "batch_size=32"),
-        (FULL._replace(call=FIT._replace(name=VALIDATION)), "validation_batch_size=32"),
+        (FULL._replace(call=FIT._replace(method="evaluate", is_validation=True)), "validation_batch_size=32"),
         (FULL._replace(peak_mib=250, limit_mib=256), "memory: {limit: 512MiB}"),
         (FULL._replace(call=FIT._replace(weights_mib=5000, optimizer_mib=10000)), 'optimizer="adafactor"'),
         (FULL._replace(call=None), "a smaller batch size"),

@@ -25,20 +25,24 @@ ON_A_GPU = re.compile(r"(?i)by allocator gpu|Dst tensor is not init|out.of.memor
 ASKED_FOR = re.compile(r"tensor with shape ?(\[[\d,]*\])|trying to allocate (\d+) bytes")
 # Below this, the others' memory is the driver's own.
 NOTABLE_MIB = 256
-VALIDATION = "the validation of `fit`"
 KEPT_AS = "_tflaunch_call"
 
 
 class Call(NamedTuple):
     """The `fit`, `evaluate` or `predict` that ran out."""
 
-    name: str
+    method: str
     place: str
     weights_mib: int = 0
     optimizer_mib: int = 0
     batch_size: int | None = None
     is_float32: bool = False
     why_whole: str | None = None
+    is_validation: bool = False
+
+    @property
+    def label(self) -> str:
+        return "the validation of `fit`" if self.is_validation else f"`{self.method}`"
 
 
 class Facts(NamedTuple):
@@ -57,27 +61,28 @@ def has_filled_a_gpu(error: BaseException) -> bool:
     return bool(memory.is_out_of_memory(error) and ON_A_GPU.search(str(error)) and memory.held())
 
 
-def note_call(name: str, job: Job, loop: Callable[[Any], object], model: Any) -> object:
+def note_call(method: str, job: Job, loop: Callable[[Any], object], model: Any) -> object:
     try:
         return loop(model)
     except Exception as error:
         with contextlib.suppress(Exception):  # The script's error matters more than its explanation.
             if has_filled_a_gpu(error):  # The innermost call comes first, as a fit's validation does.
-                vars(error).setdefault(KEPT_AS, _call_of(job, name, model, loop))
+                vars(error).setdefault(KEPT_AS, _call_of(job, method, model, loop))
         raise
 
 
-def _call_of(job: Job, name: str, model: Any, loop: Callable[[Any], object]) -> Call:
+def _call_of(job: Job, method: str, model: Any, loop: Callable[[Any], object]) -> Call:
     place, microbatches = script_place(), job.state(Microbatches)
     state = getattr(getattr(model, "optimizer", None), "variables", ())
     return Call(
-        VALIDATION if is_validation(loop) else f"`{name}`",
+        method,
         place,
         _mib_of(model.weights if model.built else ()),
         _mib_of(state() if callable(state) else state),
         getattr(loop, "keywords", {}).get("batch_size"),
         model.compute_dtype == "float32",
         microbatches.refusals.get(place),
+        is_validation(loop),
     )
 
 
@@ -116,7 +121,7 @@ def _others_mib(job: Job, uuid: str) -> int | None:
 def explanation(facts: Facts) -> str:
     call, size = facts.call, f"{facts.total_mib} MiB" if facts.total_mib else "unknown size"
     room = f"under a limit of {facts.limit_mib} MiB, on" if facts.limit_mib else "on"
-    where = f"{call.place}: {call.name}" if call else "the job"
+    where = f"{call.place}: {call.label}" if call else "the job"
     lines = [f"{where} ran out of GPU memory, {room} a GPU of {size}"]
     held = f"TensorFlow held up to {facts.peak_mib} MiB" + (
         f", and needed {facts.asked_for}" if facts.asked_for else ""
@@ -145,7 +150,7 @@ def changes(facts: Facts) -> Iterator[tuple[str, str]]:
     is_crowded = others > NOTABLE_MIB and not is_at_limit
     # Gradients are as large as the weights.
     is_too_large = bool(call and 2 * call.weights_mib + call.optimizer_mib > (facts.limit_mib or left or math.inf))
-    trains = bool(call and call.name == "`fit`")
+    trains = bool(call and call.method == "fit")
     if is_crowded and others > facts.peak_mib:
         yield "gpus: {idle: true, wait: 1h}", "waits for a GPU that no other program uses"
     if call and trains and not (facts.has_auto_pieces or is_too_large or call.why_whole):
@@ -157,7 +162,7 @@ def changes(facts: Facts) -> Iterator[tuple[str, str]]:
         yield "gpus: {idle: true, wait: 1h}", "waits for a GPU that no other program uses"
     is_one_row = bool(call and (call.batch_size == 1 or (trains and facts.has_auto_pieces and not call.why_whole)))
     if not (is_too_large or is_one_row):
-        argument = "validation_batch_size" if call and call.name == VALIDATION else "batch_size"
+        argument = "validation_batch_size" if call and call.is_validation else "batch_size"
         smaller = f"{argument}={call.batch_size // 2}" if call and call.batch_size else "a smaller batch size"
         yield smaller, "in the script" + ("; this changes the numbers" if trains or not call else "")
     if call and call.is_float32 and not is_too_large:
