@@ -10,7 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -18,16 +18,23 @@ ERRAND_VARIABLE = "TFLAUNCH_TEST_ERRAND"
 SHOWN_OUTPUT_BYTES = 6000
 
 
-class Errand:
-    """The other pytest's side: it runs the tests marked `gpus(count)` that are not `done`, and reports to `pipe`."""
+class Errand(NamedTuple):
+    """The tests marked with this number of `gpus` that are not `done`."""
 
-    def __init__(self, count: int, done: list[str], only: list[str] | None, pipe: int) -> None:
-        self._count, self._done, self._only = count, set(done), only
+    gpus: int
+    done: list[str]
+    only: list[str] | None
+
+    def includes(self, test: str, gpus: int | None) -> bool:
+        return gpus == self.gpus and test not in self.done and (self.only is None or test in self.only)
+
+
+class Reporter:
+    """The other pytest's side: it sends what happens to `pipe`."""
+
+    def __init__(self, pipe: int) -> None:
         os.set_inheritable(pipe, False)
         self._pipe = pipe
-
-    def includes(self, test: str, count: int | None) -> bool:
-        return count == self._count and test not in self._done and (self._only is None or test in self._only)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
@@ -52,18 +59,21 @@ class Errand:
             print(json.dumps([kind, content], default=str), file=pipe)
 
 
-def take_errand() -> Errand | None:
-    path = os.environ.pop(ERRAND_VARIABLE, None)
-    return Errand(**json.loads(Path(path).read_text())) if path else None
+def take_errand(config: pytest.Config) -> Errand | None:
+    if not (path := os.environ.pop(ERRAND_VARIABLE, None)):
+        return None
+    fields, pipe = json.loads(Path(path).read_text())
+    config.pluginmanager.register(Reporter(pipe), "tflaunch.testing.reporter")
+    return Errand(*fields)
 
 
 def run(session: pytest.Session, count: int, tests: Sequence[str], variables: Mapping[str, str]) -> None:
     """A test that ends its process fails, and another process takes the rest. No test is left without a report."""
     done: list[str] = []
-    only = list(tests) if session.config.getoption("lf", False) else None
+    errand = Errand(count, done, list(tests) if session.config.getoption("lf", False) else None)
     while (left := [test for test in tests if test not in done]) and not (session.shouldfail or session.shouldstop):
         with tempfile.TemporaryDirectory(prefix="tflaunch-tests-") as folder:
-            unfinished = _relay(session, Path(folder), {"count": count, "done": done, "only": only}, done, variables)
+            unfinished = _relay(session.config, Path(folder), errand, variables)
             output = Path(folder, "output").read_bytes()[-SHOWN_OUTPUT_BYTES:].decode(errors="replace")
         if session.shouldfail or session.shouldstop:
             return
@@ -75,11 +85,9 @@ def run(session: pytest.Session, count: int, tests: Sequence[str], variables: Ma
             done.append(test)
 
 
-def _relay(
-    session: pytest.Session, folder: Path, errand: dict[str, object], done: list[str], variables: Mapping[str, str]
-) -> str | None:
-    """Adds to `done`. Returns the test in which the process ended abruptly, or a name for its crash outside one."""
-    config, running = session.config, None
+def _relay(config: pytest.Config, folder: Path, errand: Errand, variables: Mapping[str, str]) -> str | None:
+    """Adds to `errand.done`. Returns the test in which the process crashed, or a name for its crash outside one."""
+    running = None
     for kind, content in _events(config, folder, errand, variables):
         if kind == "report":
             report = config.hook.pytest_report_from_serializable(config=config, data=content)
@@ -90,7 +98,7 @@ def _relay(
         elif kind == "exit":
             # Status 1 may be only that this part of the tests does not reach --cov-fail-under.
             if content not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED):
-                running = running or f"gpus({errand['count']})::exit"
+                running = running or f"gpus({errand.gpus})::exit"
         elif kind == "warning":
             _warn(config, *content)
         elif kind == "start":
@@ -98,20 +106,20 @@ def _relay(
             config.hook.pytest_runtest_logstart(nodeid=running, location=tuple(content["location"]))
         else:
             running = None
-            done.append(content["nodeid"])
+            errand.done.append(content["nodeid"])
             config.hook.pytest_runtest_logfinish(nodeid=content["nodeid"], location=tuple(content["location"]))
     return running
 
 
 def _events(
-    config: pytest.Config, folder: Path, errand: dict[str, object], variables: Mapping[str, str]
+    config: pytest.Config, folder: Path, errand: Errand, variables: Mapping[str, str]
 ) -> Iterator[tuple[str, Any]]:
     reader, writer = os.pipe()
-    (folder / "errand").write_text(json.dumps({**errand, "pipe": writer}))
+    (folder / "errand").write_text(json.dumps([errand, writer]))
     environ = {**os.environ, **variables, ERRAND_VARIABLE: str(folder / "errand")}
     added = ["--continue-on-collection-errors"]
     if config.option.basetemp:  # Each pytest empties its own.
-        added += [f"--basetemp={config.option.basetemp}-gpus-{errand['count']}"]
+        added += [f"--basetemp={config.option.basetemp}-gpus-{errand.gpus}"]
     if hasattr(config.option, "numprocesses"):
         added += ["--numprocesses=0"]
     if hasattr(config.option, "cov_append"):  # Or it would erase the coverage of the other tests.

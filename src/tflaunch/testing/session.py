@@ -30,14 +30,11 @@ def activate(config: pytest.Config) -> None:
     if job.armed_pid is None or job.plan.raises:  # The plan is that of a `configure()`.
         return
     job.under_pytest = True
-    session = Session(config, shares.device_count(job.plan))
+    session = Session(config, shares.device_count(job.plan), apart.take_errand(config))
     # Removed, as a pytest that a test starts is a run of its own.
     if share := read_handoff(os.environ, SHARE_VARIABLE):
         del os.environ[SHARE_VARIABLE]
         start.narrow(job, share)
-    if errand := apart.take_errand():
-        session.errand = errand
-        config.pluginmanager.register(errand, "tflaunch.testing.errand")
     if not share:
         config.pluginmanager.register(Summary(job.plan), "tflaunch.testing.summary")
     for name, part in (("session", session), ("seeds", Seeds(job)), ("meter", Meter(job))):
@@ -53,9 +50,8 @@ def wanted_by(item: pytest.Item) -> int | None:
 
 
 class Session:
-    def __init__(self, config: pytest.Config, devices_of_job: int) -> None:
-        self._config, self._devices_of_job = config, devices_of_job
-        self.errand: apart.Errand | None = None
+    def __init__(self, config: pytest.Config, devices_of_job: int, errand: apart.Errand | None) -> None:
+        self._config, self._devices_of_job, self._errand = config, devices_of_job, errand
         # As they were collected. pytest-xdist later adds a test's group.
         self._ids: dict[pytest.Item, str] = {}
         self._put_off: dict[int, list[str]] = {}
@@ -78,8 +74,8 @@ class Session:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
         yield  # First -k, -m and --last-failed choose.
-        if self.errand:
-            items[:] = [item for item in items if self.errand.includes(item.nodeid, wanted_by(item))]
+        if self._errand:
+            items[:] = [item for item in items if self._errand.includes(item.nodeid, wanted_by(item))]
         elif not self._config.option.collectonly:
             here, put_off, kept = shares.device_count(start.JOB.plan), defaultdict(list), []
             for item in items:
