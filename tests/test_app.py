@@ -118,7 +118,7 @@ def test_cpu_fallback(cpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_installed_outside_the_checkout_it_trains_the_app(cpu, source):
     def succeed(*command):
         finished = cpu.run(*command)

@@ -89,7 +89,7 @@ def cluster(control_plane):
     control_plane.empty_namespace()
 
 
-@pytest.fixture(scope="module", params=[Podman, NewerDocker])
+@pytest.fixture(scope="module", params=[Podman, pytest.param(NewerDocker, marks=pytest.mark.full)])
 def cdi_engine(request, engine, tmp_path_factory):
     need("podman", "tini", "tini-static")
     yield from running(request.param(tmp_path_factory.mktemp("cdi"), engine))

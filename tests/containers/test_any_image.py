@@ -130,6 +130,7 @@ def test_expect_compares_the_images_versions(host, python38, keras3):
     assert "tensorflow: expected 2.13.1, found 2.22.0" in other.stderr
 
 
+@pytest.mark.full
 def test_pytest_has_the_plugin_in_an_image_without_tflaunch(host, keras3):
     host.write("conftest.py", NOTING)
     host.write("test_gpus.py", MARKED)

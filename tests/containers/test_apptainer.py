@@ -176,6 +176,7 @@ def test_tensorflow_opens_only_the_gpu_that_slurm_gave(login, sif, cuda_wheels):
     assert login.machine.contexts() == {6}
 
 
+@pytest.mark.full
 def test_two_nodes_reach_the_time_limit_in_mid_epoch_and_end_at_the_uninterrupted_weights(login, sif, cuda_wheels):
     login.machine.write("train.py", TRAIN)
     deploy = {"grace": "10m", "slurm": {"time": "1h", "apptainer": sif}}

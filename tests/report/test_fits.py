@@ -66,7 +66,8 @@ def test_the_record_has_each_fits_metrics_speed_and_wait_for_input(cpu, release)
     check_record(cpu, wait_is_known=release == NEWEST)
 
 
-@pytest.mark.parametrize("keras2", [False, pytest.param(True, marks=pytest.mark.full)], ids=["keras3", "keras2"])
+@pytest.mark.full
+@pytest.mark.parametrize("keras2", [False, True], ids=["keras3", "keras2"])
 def test_the_record_is_the_same_on_two_replicas(cpu, keras2):
     cpu.write("devices.yaml", "runtime: {cpu_devices: 2}")
     cpu.env["TF_USE_LEGACY_KERAS"] = str(int(keras2))

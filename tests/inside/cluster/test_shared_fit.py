@@ -63,7 +63,7 @@ def train_alone_and_on_workers(machine, package):
     return json.loads(finished.stdout), [(json.loads(output), said) for _, output, said in results], shared.dir
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.versions
 def test_two_workers_decode_half_each_get_one_devices_numbers_and_write_one_log(machine, release):
     check_two_workers(machine, "keras")

@@ -46,6 +46,7 @@ def test_freezing_a_layer_without_compiling_again_gets_a_warning(cpu):
     assert ["call `compile` again" in part for part in finished.stderr.split("trainable False")] == [False, True]
 
 
+@pytest.mark.full
 def test_the_chief_alone_can_predict_on_its_replicas_and_a_small_call_stays_on_one_device(cpu):
     script = """
         import keras, numpy as np, tensorflow as tf, tflaunch

@@ -244,6 +244,7 @@ def test_a_sample_on_an_older_keras(tmp_path_factory, release):
     check_a_sample(tmp_path_factory, release, ON_OLDER_RELEASES_IN_CI)
 
 
+@pytest.mark.full
 @pytest.mark.versions(older=False)
 def test_a_sample_on_tf_keras(tmp_path_factory, release):
     check_a_sample(

@@ -62,6 +62,7 @@ def doublings(finished, prefix=""):
     return re.findall(rf"(?m)^{re.escape(prefix)}tflaunch: .* now runs in (\d+) pieces", finished.stderr)
 
 
+@pytest.mark.full
 def test_pieces_double_also_later_leave_no_trace_and_a_checkpoint_remembers_them(cpu):
     job = cpu.write("job.py", JOB)
     stopped = cpu.tflaunch(*SAVING, *AUTO, job, env={"TIGHT": 1, "STOP": 1})

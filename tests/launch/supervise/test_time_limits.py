@@ -39,7 +39,7 @@ def test_each_trial_of_a_sweep_has_the_limit(cpu):
     assert "124" in finished.stdout + finished.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_fit_is_saved_and_goes_on_to_the_uninterrupted_weights(machine):
     script = """
     import json, os, posix, time, keras, numpy as np
