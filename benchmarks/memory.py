@@ -6,7 +6,7 @@ from benchmarks.pairs import report
 from benchmarks.training import KEEP_MEMORY, START, steady_seconds
 from tests import simulator
 from tests.inside.replicas.test_on_gpus import simulating
-from tests.inside.watch.test_out_of_memory import LARGE_BATCH, WHATEVER_THE_CHECK
+from tests.inside.watch.test_out_of_memory import WHATEVER_THE_CHECK
 from tests.support import Machine
 
 # No biases and no XLA, so that the simulated driver can run it.
@@ -19,6 +19,12 @@ model.compile("sgd", "mse", jit_compile=False)
 FIT = "model.fit({}, epochs=10**6, verbose=0, callbacks=[Clock()])"
 # One endless input, as closing a tf.data iterator can take longer than the steps.
 ENDLESS = "tf.data.Dataset.from_tensors((x, x[:, :1])).repeat(), steps_per_epoch={}"
+PEAK_OF_ONE_STEP = """
+import numpy as np, tensorflow as tf
+{}
+model.fit(x, x[:, :1], batch_size=len(x), verbose=0)
+print(tf.config.experimental.get_memory_info("GPU:0")["peak"] >> 20)
+"""
 
 
 def beside_python(scratch, spec, script, gpus=None, **options):
@@ -55,7 +61,8 @@ def pieces(scratch):
     seconds = beside_python(scratch / "cpu", "memory: {microbatch: 4}", script, expected="a batch's pieces")
     report("a step in four pieces / whole, in plain Python", 1.15, seconds, "s")
     machine = Machine(scratch / "gpu", simulator.build(scratch / "driver"), [simulator.gpu_line(0)])
-    job = machine.write("job.py", WHATEVER_THE_CHECK + LARGE_BATCH.replace("16384", "32768"))
+    model = DENSE.format(rows=32768, inputs=8, width=1024, depth=8)
+    job = machine.write("job.py", WHATEVER_THE_CHECK + PEAK_OF_ONE_STEP.format(model))
     whole, split = (
         int(machine.tflaunch("run", f"--set=memory.microbatch={count}", job, env=simulating(), check=True).stdout)
         for count in (1, 4)

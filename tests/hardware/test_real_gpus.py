@@ -19,11 +19,12 @@ def add_up():
 for total in strategy.experimental_local_results(tf.function(lambda: strategy.run(add_up))()):
     print(total.device[-5:], set(total.numpy().tolist()))
 """
+# One activation is over the limit by itself, so no swapping or recomputing can make the batch fit.
 LARGE_BATCH = """
 import keras, numpy as np
 keras.utils.set_random_seed(0)
 x = np.random.rand(65536, 8).astype("float32")
-hidden = [keras.layers.Dense(1024, "relu") for _ in range(8)]
+hidden = [keras.layers.Dense(4096, "relu") for _ in range(2)]
 model = keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 print(model.fit(x, x[:, :1], batch_size=len(x), epochs=3, verbose=0).history["loss"][-1])

@@ -10,15 +10,15 @@ from tflaunch.inside.watch.out_of_memory import Call, Facts, changes, explanatio
 
 FIT = Call("fit", "train.py:9", weights_mib=100, optimizer_mib=200, batch_size=64, is_float32=True)
 FULL = Facts(peak_mib=15000, limit_mib=None, total_mib=16384, others_mib=0, asked_for=None, call=FIT)
-# No biases and no XLA, so that the simulated driver can run it. One batch's activations need about 500 MiB.
+# No biases and no XLA, so that the simulated driver can run it. One activation, of 128 MiB, is over the limit alone:
+# TensorFlow would swap smaller ones to the host, and the batch would then fit or not by the order of its threads.
 LARGE_BATCH = """
 import keras, numpy as np, tensorflow as tf
-x = np.zeros((16384, 8), "float32")
-hidden = [keras.layers.Dense(1024, "relu", use_bias=False) for _ in range(8)]
-model = keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(1, use_bias=False)])
+x = np.zeros((4096, 64), "float32")
+hidden = keras.layers.Dense(8192, "relu", use_bias=False)
+model = keras.Sequential([keras.Input((64,)), hidden, keras.layers.Dense(1, use_bias=False)])
 model.compile("sgd", "mse", jit_compile=False)
 model.fit(x, x[:, :1], batch_size=len(x), verbose=0)
-print(tf.config.experimental.get_memory_info("GPU:0")["peak"] >> 20)
 """
 # Idle kernels leave stale memory where a result should be, so a check on the simulated driver can find anything.
 WHATEVER_THE_CHECK = """import keras
@@ -64,12 +64,12 @@ def test_what_is_not_known_is_not_said():
 @pytest.mark.slow
 def test_a_batch_that_is_too_large_is_explained_after_the_traceback_and_runs_in_pieces(machine):
     m = machine([gpu_line(0)])
-    run = ("run", "--set", "memory.limit=400MiB")
+    run = ("run", "--set", "memory.limit=100MiB")
     failed = m.tflaunch(*run, m.write("job.py", LARGE_BATCH), env=simulating())
     assert failed.returncode == 1
     explained = failed.stderr.rpartition("ResourceExhaustedError")[2]
-    assert "job.py:6: `fit` ran out of GPU memory, under a limit of 400 MiB, on a GPU of 81920 MiB" in explained
-    assert "weights: 28 MiB; optimizer state: 0 MiB" in explained
+    assert "job.py:6: `fit` ran out of GPU memory, under a limit of 100 MiB, on a GPU of 81920 MiB" in explained
+    assert "weights: 2 MiB; optimizer state: 0 MiB" in explained
     assert re.search(r"best first:\s+memory: \{microbatch: auto\}", explained)
     script = m.write("job.py", WHATEVER_THE_CHECK + LARGE_BATCH)
     split = m.tflaunch(*run, "--set", "memory.microbatch=auto", script, env=simulating())
@@ -81,7 +81,7 @@ def test_a_batch_that_is_too_large_is_explained_after_the_traceback_and_runs_in_
 def test_a_script_that_catches_the_error_hears_nothing(machine):
     m = machine([gpu_line(0)])
     script = re.sub(r"model.fit.*", r"try: \g<0>\nexcept tf.errors.ResourceExhaustedError: pass", LARGE_BATCH)
-    finished = m.tflaunch("run", "-q", "--set", "memory.limit=400MiB", m.write("job.py", script), env=simulating())
+    finished = m.tflaunch("run", "-q", "--set", "memory.limit=100MiB", m.write("job.py", script), env=simulating())
     assert finished.returncode == 0
     assert "tflaunch:" not in finished.stderr
 
