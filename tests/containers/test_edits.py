@@ -38,6 +38,7 @@ PROJECT = {
     """,
     "tests/test_cli.py": "from digits import cli\ndef test_answer(): assert cli.ANSWER == 1",
 }
+ADDED_LATER = ("token", "cifar/batch_1", "tools/plot.py")
 GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com")
 
 
@@ -49,6 +50,8 @@ def built(engine, tmp_path_factory):
     folder = machine.dir / "digits"
     assert machine.run(BIN / "uv", "lock", "--system-certs", cwd=folder).returncode == 0
     assert "docker compose" in machine.tflaunch("init", cwd=folder).stderr
+    for name in ADDED_LATER:
+        machine.write(f"digits/{name}", "")
     for arguments in (["init"], ["add", "."], ["commit", "-m", "first"]):
         machine.run(*GIT, *arguments, cwd=folder)
     with engine.restarted(online=True):
@@ -92,6 +95,11 @@ def test_compose_trains_it_and_the_record_says_what_ran(project):
     assert record["commit"] == {"id": project.machine.run("git", "rev-parse", "HEAD").stdout.strip(), "clean": False}
     assert record["image"]["name"] == IMAGE
     assert record["image"]["content_id"]
+
+
+def test_of_the_files_added_after_init_only_code_is_in_the_image(project):
+    files = project.run(IMAGE, "sh", "-c", "find . -type f -printf '%P\\n'").stdout.splitlines()
+    assert [name for name in ADDED_LATER if name in files] == ["tools/plot.py"]
 
 
 def test_under_compose_each_edit_counts_or_says_what_to_run(project):

@@ -42,9 +42,25 @@ def test_what_the_users_own_ignore_file_leaves_out_stays_at_home_after_init(cpu)
 def test_the_ignore_file_of_init_keeps_out_logins_that_are_added_later(cpu):
     cpu.write("train.py", "print()")
     assert cpu.tflaunch("init").returncode == 0
-    logins = {"secrets.yaml", "conf/db-credentials.toml", "id_rsa", "conf/kubeconfig"}
-    code = {"conf/model.yaml", "secret_sharing/split.py", "read_credentials.py"}
+    logins = {"secrets.yaml", "conf/db-credentials.toml", "id_rsa", "conf/kubeconfig", "token", "new/deploy_key"}
+    code = {"conf/model.yaml", "secret_sharing/split.py", "read_credentials.py", "new/model.py"}
     assert sent(cpu, *logins, *code) & (logins | code) == code
+
+
+def test_a_file_without_a_suffix_is_sent_if_it_is_a_program_or_is_named(cpu):
+    cpu.write("train.py", "print()")
+    assert cpu.tflaunch("init").returncode == 0
+    with (cpu.dir / ".dockerignore").open("a") as file:
+        file.write("!vocab\n")
+    cpu.write("bin/prepare", "").chmod(0o755)
+    files = sent(cpu, "vocab/en", "cifar/batch_1")
+    assert {"bin/prepare", "vocab/en", "Dockerfile"} <= files
+    assert "cifar/batch_1" not in files
+
+
+def test_an_ignore_file_of_the_users_own_keeps_dockers_meaning(cpu):
+    cpu.write(".dockerignore", "**/*.*\n!**/*.py")
+    assert sent(cpu, "train.py", "rows.csv", "labels") == {"train.py", "labels"}
 
 
 def test_an_archive_has_links_as_links_and_each_files_own_bytes_and_time(cpu):

@@ -1,7 +1,7 @@
 """A .dockerignore that lets in a project's code and keeps out its data.
 
 Docker's classic builder never enters an ignored folder, so `*` with `!**/*.py` would lose every package. Files are
-ignored by their suffix instead, and what has none is named.
+ignored by their suffix instead, and what has none is named. The build drops those that are added later.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from pathlib import Path
 from tflaunch.protocol.messages import listed
 from tflaunch.protocol.project import VENDORED
 from tflaunch.scaffold.declared import ABOUT_THE_PROJECT, Declared
-from tflaunch.scaffold.ignore_rules import IgnoreRules, escaped, walk
+from tflaunch.scaffold.ignore_rules import ONLY_CODE, IgnoreRules, escaped, walk
 from tflaunch.scaffold.requirement_files import matching
 
 SETTINGS = ("*.yaml", "*.yml", "*.toml", "*.cfg", "*.ini", "config*.json")
@@ -23,7 +23,7 @@ PROGRAMS = ("*.py", "*.sh", "*.c", "*.cc", "*.cpp", "*.h", "*.hpp", "*.pyx", "*.
 CODE = (*SETTINGS, *PROGRAMS)
 # These would pass for settings, or have no suffix to go by.
 LOGINS = ("*[Ss]ecret*.*", "*[Cc]redential*.*", "credentials", "*kubeconfig*", "id_rsa", "id_ecdsa", "id_ed25519")
-HEADING = "# Only code goes into the image. Add a `!PATTERN` line at the end for whatever else it needs."
+HEADING = f"{ONLY_CODE}\n# Add a `!PATTERN` line at the end for whatever else it needs."
 TOOLS = ("**/.*/**", "**/node_modules", "**/site-packages/**")
 USUAL_DATA = ("data", "datasets", "outputs")
 # Also those that are added later, and those that a later `-e .` would read.
@@ -97,13 +97,13 @@ def describe_left_out(folder: Path, let_in: set[Path]) -> str:
 
 def _belongs_to_a_tool(path: Path) -> bool:
     hidden = path.name.startswith(".") and path.name != ".env"
-    made = path.name == "__pycache__" or path.suffix in (".egg-info", ".Dockerfile", ".dockerignore", ".pyc")
+    made = path.name.endswith(("__pycache__", ".egg-info", "Dockerfile", ".dockerignore", ".pyc"))
     return hidden or made or os.path.exists(path / "pyvenv.cfg")
 
 
 def _not_code(root: Path, folder: Path) -> Iterator[str]:
     for path in folder.iterdir():
-        if "." in path.name or path.name in ("Dockerfile", "__pycache__"):
+        if "." in path.name or path.name == "__pycache__":
             continue
         if not path.is_symlink() and _holds_code(path):
             yield from _not_code(root, path)

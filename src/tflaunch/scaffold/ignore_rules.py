@@ -14,6 +14,8 @@ from tflaunch.protocol.errors import SpecError
 
 TOKEN = re.compile(r"\*\*/?|\\.|\[(?:\\.|[^]\\])+\]|.", re.DOTALL)
 WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+# No pattern can tell a file without a suffix from a folder, so this line stands for one.
+ONLY_CODE = "# Only code goes into the image: while this line is here, a file must be executable or match a `!` line."
 
 
 class Rule(NamedTuple):
@@ -30,6 +32,7 @@ class IgnoreRules:
     """The last rule that matches a path, or a folder above it, decides."""
 
     def __init__(self, text: str) -> None:
+        self._is_only_code = ONLY_CODE in text
         self._last_first = []
         for line in (line.strip() for line in reversed(text.splitlines()) if not line.startswith("#")):
             if (path := posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")) not in ("", "."):
@@ -44,8 +47,9 @@ class IgnoreRules:
         """Its `!` lines that name something hidden."""
         return [f"!{rule.text}" for rule in self._last_first if rule.lets_in and "/." in f"/{rule.text}"]
 
-    def lets_in(self, path: str) -> bool:
-        return next((rule.lets_in for rule in self._last_first if rule.pattern.fullmatch(path)), True)
+    def lets_in(self, path: str, is_plain_file: bool) -> bool:
+        by_default = not (self._is_only_code and is_plain_file)
+        return next((rule.lets_in for rule in self._last_first if rule.pattern.fullmatch(path)), by_default)
 
     def may_let_in_below(self, folder: str) -> bool:
         for rule in self._last_first:
@@ -72,7 +76,8 @@ def walk(
             path, is_folder = parent / entry.name, entry.is_dir(follow_symlinks=False)
             if is_folder and skip(root / path):
                 continue
-            if all(each.lets_in(str(path)) for each in rules):
+            is_plain_file = not (is_folder or os.access(entry, os.X_OK))
+            if all(each.lets_in(str(path), is_plain_file) for each in rules):
                 yield path
             if is_folder and all(each.may_let_in_below(str(path)) for each in rules):
                 folders.append(path)

@@ -54,7 +54,7 @@ def declare(ignore_file: str = "", *flags: str) -> None:
 
 
 def _drop_ignored(ignore_file: Path) -> None:
-    """Docker's classic builder reads no ignore file but `.dockerignore`, and would let data and `.env` in."""
+    """Docker lets in new files that have no suffix, and its classic builder reads no file but `.dockerignore`."""
     from tflaunch.scaffold.build_context import files_let_in
 
     kept = files_let_in(CONTEXT, ignore_file)
