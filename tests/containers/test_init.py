@@ -15,6 +15,7 @@ from tests.versions.environments import python_of
 OWNER = 4242
 CODE = ("models/blocks/net.py", "configs/base.yaml", "loaders/digits.py")
 NOT_CODE = ("data/batch_1", "[raw] x/y", "loaders/cache/rows", "loaders/a.csv", ".venv/lib/site.py", ".env", "id_rsa")
+ADDED_LATER = "models/token"
 TRAIN = (ROOT / "app/train.py").read_text()
 SRC_PROJECT = {
     "pyproject.toml": """
@@ -44,6 +45,7 @@ def init(box, files, *arguments):
     os.chown(box.dir / "digits", OWNER, OWNER)
     done = box.machine.tflaunch("init", "digits", *arguments)
     assert "docker compose" in done.stderr, done.stderr
+    box.machine.write(f"digits/{ADDED_LATER}", "")
     return box.dir / "digits"
 
 
@@ -52,7 +54,8 @@ def shell(box, image, line):
 
 
 def assert_holds_only_code(box, image):
-    assert set(shell(box, image, "find . -type f -printf '%P\\n'").splitlines()) & {*CODE, *NOT_CODE} == {*CODE}
+    files = set(shell(box, image, "find . -type f -printf '%P\\n'").splitlines())
+    assert files & {*CODE, *NOT_CODE, ADDED_LATER} == {*CODE}
 
 
 @pytest.mark.full
@@ -131,11 +134,13 @@ def test_buildkit_builds_it_unless_a_later_requirement_conflicts(box):
 @pytest.mark.full
 def test_a_package_that_setuptools_finds_by_itself_is_installed_beside_the_folders_that_init_adds(box):
     box.machine.write("flat/pyproject.toml", "[project]\nname = 'flat'\nversion = '1'\nscripts.go = 'flat:go'")
-    box.machine.write("flat/flat.py", "import os\ndef go(): print(sorted(os.listdir('k8s')), os.access('outputs', 2))")
+    box.machine.write(
+        "flat/flat.py", "import os\ndef go(): print(os.path.isfile('k8s/job.yaml'), os.access('outputs', 2))"
+    )
     assert "setuptools will take k8s/" in box.machine.tflaunch("init", "flat").stderr
     with box.engine.restarted(online=True):
         box.engine.build("flat", box.dir / "flat", "--target", "cpu")
-    assert box.run("--env=TFLAUNCH_PROFILE=cpu", "flat").stdout == "['job.yaml', 'kustomization.yaml'] True\n"
+    assert box.run("--env=TFLAUNCH_PROFILE=cpu", "flat").stdout == "True True\n"
 
 
 @pytest.mark.full

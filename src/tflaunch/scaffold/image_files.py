@@ -54,7 +54,8 @@ class ImageFiles:
         return dockerfile(command, self.base.image, self.base.is_theirs, layout)
 
     def ignore_text(self) -> str:
-        return ignore_file(self.folder, [Path(self.dockerfile), *self.needed(), *read_by_build(self.declared)])
+        own = map(Path, (self.dockerfile, self.ignore_file))
+        return ignore_file(self.folder, [*own, *self.needed(), *read_by_build(self.declared)])
 
     def vendored(self) -> dict[str, bytes]:
         """What belongs in VENDORED. A wheel that is there stands for this tflaunch's."""
