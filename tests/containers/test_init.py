@@ -134,13 +134,12 @@ def test_buildkit_builds_it_unless_a_later_requirement_conflicts(box):
 @pytest.mark.full
 def test_a_package_that_setuptools_finds_by_itself_is_installed_beside_the_folders_that_init_adds(box):
     box.machine.write("flat/pyproject.toml", "[project]\nname = 'flat'\nversion = '1'\nscripts.go = 'flat:go'")
-    box.machine.write(
-        "flat/flat.py", "import os\ndef go(): print(os.path.isfile('k8s/job.yaml'), os.access('outputs', 2))"
-    )
+    box.machine.write("flat/flat.py", "import os\ndef go(): print(sorted(os.listdir('k8s')), os.access('outputs', 2))")
     assert "setuptools will take k8s/" in box.machine.tflaunch("init", "flat").stderr
     with box.engine.restarted(online=True):
         box.engine.build("flat", box.dir / "flat", "--target", "cpu")
-    assert box.run("--env=TFLAUNCH_PROFILE=cpu", "flat").stdout == "True True\n"
+    done = box.run("--env=TFLAUNCH_PROFILE=cpu", "flat")
+    assert done.stdout == "['job.yaml', 'kustomization.yaml', 'outputs-claim.yaml'] True\n"
 
 
 @pytest.mark.full
